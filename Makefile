@@ -1,0 +1,51 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Stubs refuse a protobuf older than the one that made them, so this is the oldest generator supported.
+GRPCIO_TOOLS := grpcio-tools==1.66.2
+BUF := npx --yes @bufbuild/buf@1.66.0
+
+.PHONY: install serve test lint stubs check-proto proto-baseline check-install
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt $(wildcard server/csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	@echo "Installing the dependencies and compiling the kernels. This takes a few minutes."
+	$(PIP) --editable '.[dev]'
+	touch $@
+
+# Pass flags as ARGS="--num-shard 2", or as environment variables.
+serve: install
+	MODEL_ID="$${MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}" exec $(BIN)/launcher serve $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+build/protoc/.installed: Makefile
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/python -m pip install --quiet $(GRPCIO_TOOLS) 'setuptools<80'
+	touch $@
+
+stubs: build/protoc/.installed
+	proto/generate.sh build/protoc/bin/python .
+
+# The stubs are current, every public field has a comment, and nothing in the baseline is broken. Needs Node.js.
+check-proto: build/protoc/.installed
+	rm -rf build/stubs
+	proto/generate.sh build/protoc/bin/python build/stubs
+	cd build/stubs && find . -type f | xargs -I{} cmp {} ../../{}
+	$(BUF) lint proto
+	$(BUF) breaking proto --against proto/baseline.binpb
+
+# Run after adding to the public API, so that the additions are protected too.
+proto-baseline: check-proto
+	$(BUF) build proto --path proto/tokenloom/v1 --exclude-source-info --output proto/baseline.binpb
+
+check-install: install
+	tests/check_install.sh $(BIN)/python

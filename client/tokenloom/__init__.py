@@ -1,0 +1,1 @@
+"""Python stubs for Tokenloom's gRPC API, in `tokenloom.v1`."""

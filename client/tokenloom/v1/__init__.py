@@ -1,0 +1,1 @@
+"""Stubs generated from proto/tokenloom/v1 by `make stubs`."""
