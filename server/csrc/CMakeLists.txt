@@ -1,0 +1,28 @@
+cmake_minimum_required(VERSION 3.21)
+project(tokenloom_kernels LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+find_package(Python 3.11 COMPONENTS Interpreter Development.Module REQUIRED)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# Each instruction set gets a module of its own. In a shared one, the linker could hand the portable
+# path a copy of an inline function that was compiled for AVX-512.
+function(add_kernel_path path)
+  set(module _kernels_${path})
+  nanobind_add_module(${module} NOMINSIZE NOSTRIP NB_DOMAIN tokenloom NB_SUPPRESS_WARNINGS
+    attention.cpp linear.cpp module.cpp norm.cpp pool.cpp program.cpp sampler.cpp)
+  target_compile_definitions(${module} PRIVATE KERNEL_PATH=${path} MODULE_NAME=${module})
+  # GCC 12 wrongly reports its own AVX-512 headers as maybe-uninitialized.
+  target_compile_options(${module} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing
+    -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> ${ARGN})
+  target_link_libraries(${module} PRIVATE Threads::Threads)
+  install(TARGETS ${module} LIBRARY DESTINATION tokenloom_server/ops)
+endfunction()
+
+add_kernel_path(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernel_path(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
+  add_kernel_path(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c -mtune=icelake-server)
+endif()

@@ -1,0 +1,206 @@
+#include "attention.h"
+
+#include "scratch.h"
+#include "tile.h"
+
+namespace tokenloom::KERNEL_PATH {
+namespace {
+
+// The softmax is updated once for each stretch of keys. Stretches start at absolute positions, so a
+// query meets the same ones whether it is decoded alone or as part of a prompt.
+constexpr int kStretch = 256;
+
+void rotate(float* head, const float* angles, int64_t pairs) {
+  for (int64_t at = 0; at < pairs; at += kLanes) {
+    const int64_t left = pairs - at;
+    Vec cosine = load(angles + at, left), sine = load(angles + pairs + at, left);
+    Vec first = load(head + at, left), second = load(head + pairs + at, left);
+    store(head + at, first * cosine - second * sine, left);
+    store(head + pairs + at, second * cosine + first * sine, left);
+  }
+}
+
+// The work of one KV head for one piece.
+template <class T>
+struct Task {
+  using Operand = typename Product<T>::Operand;
+  static constexpr int kPack = Product<T>::kPack;
+
+  const Attention& layer;
+  View qkv, out;
+  Piece piece;
+  int64_t kv_head;
+
+  const int64_t dim = padded_head_dim(layer.head_dim);
+  const int64_t first_head = std::max<int64_t>(0, kv_head* layer.group - layer.first_head);
+  const int64_t heads = std::min(layer.heads, (kv_head + 1) * layer.group - layer.first_head) - first_head;
+
+  T* keys(int64_t position) const {
+    return layer.cache.row<T>(piece.blocks[position / kBlockTokens]) + kv_head * head_block_elements(layer.head_dim);
+  }
+  T* values(int64_t position) const { return keys(position) + kBlockTokens * dim; }
+
+  // A head of one of the piece's tokens in `qkv`, rotated if it is a query or a key.
+  const float* take_head(int64_t token, int64_t head) const {
+    float* values = qkv.row<float>(piece.row + token) + head * layer.head_dim;
+    if (layer.rotary.data && head < layer.heads + layer.kv_heads())
+      rotate(values, layer.rotary.row<float>(piece.position + token), layer.rotary.columns / 2);
+    return values;
+  }
+
+  void write_cache() const {
+    T *to_keys = keys(piece.position), *to_values = values(piece.position);
+    for (int64_t token = 0; token < piece.count; token++) {
+      const int64_t slot = (piece.position + token) % kBlockTokens;
+      const float* key = take_head(token, layer.heads + kv_head);
+      const float* value = take_head(token, layer.heads + layer.kv_heads() + kv_head);
+      for (int64_t at = 0; at < dim; at += kLanes) {
+        T narrow[kLanes];
+        store(narrow, load(key + at, layer.head_dim - at));
+        for (int lane = 0; lane < kLanes; lane += kPack)
+          std::copy_n(narrow + lane, kPack, to_keys + (at + lane) * kBlockTokens + slot * kPack);
+
+        store(narrow, load(value + at, layer.head_dim - at));
+        T* to = to_values + (slot / kPack * dim + at) * kPack;
+        // The rest of the pack is multiplied by zero until it is written, and zero times a stale NaN is NaN.
+        if (slot % kPack == 0) std::fill_n(to, kLanes * kPack, T{});
+        for (int lane = 0; lane < kLanes; lane++) to[lane * kPack + slot % kPack] = narrow[lane];
+      }
+    }
+  }
+
+  // scores[row][key] = queries[row] . keys[start + key], for whole tiles of keys from `start` past `end`.
+  // What it reads at or after `end` is masked by `soften`.
+  template <int Rows, bool Cold>
+  __attribute__((noinline)) void score(const Operand* queries, int64_t start, int64_t end, float* scores) const {
+    constexpr int64_t kStepElements = kBlockTokens * kPack;
+    const int64_t last = piece.position + piece.count - 1, stride = dim;
+    for (int64_t at = start; at < end; at += kTileColumns) {
+      const T *columns[kTileVectors], *ahead[kTileVectors];
+      UNROLLED for (int v = 0; v < kTileVectors; v++) {
+        const int64_t position = at + v * kLanes;
+        columns[v] = keys(std::min(position, last)) + position % kBlockTokens * kPack;
+        ahead[v] =
+            keys(std::min(position + std::max(kTileColumns, kBlockTokens), last)) + position % kBlockTokens * kPack;
+      }
+      Tile<T, Rows, kTileVectors> tile;
+      tile.clear();
+      for (int64_t step = 0; step < stride / kPack; step++) {
+        if constexpr (Cold) {
+          UNROLLED for (int v = 0; v < kTileVectors; v++) {
+            prefetch_to_l2(columns[v] + step * kStepElements + kBlockTokens * stride);  // This block's values.
+            prefetch_to_l2(ahead[v] + step * kStepElements);
+          }
+        }
+        tile.step(queries + step * kPack, stride, [&](int v) { return columns[v] + step * kStepElements; });
+      }
+      tile.save(scores + at - start, kStretch);
+    }
+  }
+
+  // Turns a row's scores into weights, of which the first `visible` of `width` are not zero, and
+  // rescales its running sums to the new peak.
+  void soften(float* scores, int32_t visible, int32_t width, float& peak, float* total, float* sums,
+              Operand* weights) const {
+    for (int32_t at = visible / kLanes * kLanes; at < width; at += kLanes)
+      store(scores + at, lane_numbers() < visible - at ? load(scores + at) : -kInfinity);
+    Vec highest = splat(-kInfinity);
+    for (int32_t at = 0; at < width; at += kLanes) highest = max(highest, load(scores + at));
+    const float scale = layer.scale * kLog2E, new_peak = std::max(peak, max_lanes(highest) * scale);
+
+    Vec sum = load(total);
+    if (new_peak != peak) {
+      const Vec shrink = exp2(splat(peak - new_peak));
+      for (int64_t at = 0; at < dim; at += kLanes) store(sums + at, load(sums + at) * shrink);
+      sum *= shrink;
+      peak = new_peak;
+    }
+    for (int32_t at = 0; at < width; at += kLanes) {
+      const Vec weight = exp2(madd(load(scores + at), splat(scale), splat(-new_peak)));
+      sum += weight;
+      store(weights + at, weight);
+    }
+    store(total, sum);
+  }
+
+  // sums[row][column...] += weights[row][key] * values[start + key][column...], for keys before `end`.
+  template <int Rows, int Vectors>
+  __attribute__((noinline)) void weigh(const Operand* weights, int64_t start, int64_t end, int64_t column,
+                                       float* sums) const {
+    const int64_t stride = dim;
+    Tile<T, Rows, Vectors> tile;
+    tile.resume(sums + column, stride);
+    for (int64_t block = start; block < end; block += kBlockTokens) {
+      const T* from = values(block) + column * kPack;
+      const int64_t block_end = std::min(end, block + kBlockTokens);
+      for (int64_t at = block; at < block_end; at += kPack, from += stride * kPack)
+        tile.step(weights + at - start, kStretch, [&](int v) { return from + v * kLanes * kPack; });
+    }
+    tile.save(sums + column, stride);
+  }
+
+  void attend() const {
+    // A row is one query head of one token.
+    const int64_t rows = piece.count * heads, tiles = ceil_div(rows, kTileRows);
+    static thread_local Scratch<Operand> query_space;
+    static thread_local Scratch<float> sum_space;
+    Operand* queries = query_space.get(rows * dim);
+    float* sums = sum_space.get(rows * (dim + kLanes + 1));
+    float *totals = sums + rows * dim, *peaks = totals + rows * kLanes;
+    std::fill(sums, peaks, 0.0f);
+    std::fill_n(peaks, rows, -kInfinity);
+    for (int64_t row = 0; row < rows; row++) {
+      const float* query = take_head(row / heads, first_head + row % heads);
+      for (int64_t at = 0; at < dim; at += kLanes)
+        store(queries + row * dim + at, load(query + at, layer.head_dim - at));
+    }
+
+    alignas(kCacheLine) float scores[kTileRows * kStretch];
+    alignas(kCacheLine) Operand weights[kTileRows * kStretch];
+    for (int64_t start = 0; start <= piece.position; start += kStretch) {
+      auto end_for = [&](int64_t row) { return std::min(start + kStretch, piece.position + row / heads + 1); };
+      for (int64_t tile = 0; tile < tiles; tile++) {
+        const int64_t first = rows * tile / tiles, height = rows * (tile + 1) / tiles - first;
+        const int64_t end = end_for(first + height - 1), width = round_up(end - start, kBlockTokens);
+        with_constant<kTileRows>(height, [&](auto kRows) {
+          if (tile == 0)
+            score<kRows, true>(queries + first * dim, start, end, scores);
+          else
+            score<kRows, false>(queries + first * dim, start, end, scores);
+          for (int64_t r = 0, row = first; r < kRows; r++, row++)
+            soften(scores + r * kStretch, end_for(row) - start, width, peaks[row], totals + row * kLanes,
+                   sums + row * dim, weights + r * kStretch);
+          for (int64_t column = 0; column < dim; column += kTileColumns)
+            with_constant<kTileVectors>((dim - column) / kLanes, [&](auto kVectors) {
+              weigh<kRows, kVectors>(weights, start, end, column, sums + first * dim);
+            });
+        });
+      }
+    }
+
+    for (int64_t row = 0; row < rows; row++) {
+      Operand* to = out.row<Operand>(piece.row + row / heads) + (first_head + row % heads) * layer.head_dim;
+      const float scale = 1 / sum_lanes(load(totals + row * kLanes));
+      for (int64_t at = 0; at < dim; at += kLanes)
+        store(to + at, load(sums + row * dim + at) * scale, layer.head_dim - at);
+    }
+  }
+};
+
+}  // namespace
+
+void attend(Pool& pool, const Attention& attention, const Batch& batch, View qkv, View out) {
+  require(batch.blocks_needed <= attention.cache.rows, "a block is outside the KV cache");
+  require(!attention.rotary.data || batch.positions_needed <= attention.rotary.rows, "a position is past the context");
+  const int64_t pieces = batch.pieces.size(), count = pieces * attention.kv_heads();
+  with_type(attention.cache.dtype, [&]<class T>(T) {
+    // Head by head, so that neighbouring tasks find a prompt's or a shared prefix's keys in L2.
+    auto task = [&](int64_t index) {
+      return Task<T>{attention, qkv, out, batch.pieces[index % pieces], index / pieces};
+    };
+    pool.for_each(count, 8, [&](int64_t index) { task(index).write_cache(); });
+    pool.for_each(count, 1, [&](int64_t index) { task(index).attend(); });
+  });
+}
+
+}  // namespace tokenloom::KERNEL_PATH

@@ -1,0 +1,31 @@
+// Causal attention over a paged KV cache.
+#pragma once
+
+#include "batch.h"
+#include "pool.h"
+
+namespace tokenloom::KERNEL_PATH {
+
+// One layer's attention on one rank.
+struct Attention {
+  // A row for each block. For each KV head it holds keys as [dim / pack][token][pack] and then values
+  // as [token / pack][dim][pack]: the layouts that a Tile multiplies.
+  View cache;
+  View rotary;  // [position][cosines, sines], or no data.
+  int64_t heads, head_dim;
+  int64_t group;       // Query heads for each KV head, in the whole model.
+  int64_t first_head;  // This rank's first query head, counted from the start of its group.
+  float scale;
+
+  int64_t kv_heads() const { return ceil_div(first_head + heads, group); }
+};
+
+constexpr int64_t padded_head_dim(int64_t head_dim) { return round_up(head_dim, kLanes); }
+constexpr int64_t head_block_elements(int64_t head_dim) { return 2 * kBlockTokens * padded_head_dim(head_dim); }
+
+// `qkv` holds each row's queries, keys and values in fp32, and is rotated in place. Every row's keys
+// and values are cached before any row attends, so a span may read blocks that another span of the
+// same batch fills.
+void attend(Pool& pool, const Attention& attention, const Batch& batch, View qkv, View out);
+
+}  // namespace tokenloom::KERNEL_PATH

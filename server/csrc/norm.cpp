@@ -1,0 +1,37 @@
+#include "norm.h"
+
+#include <cmath>
+
+namespace tokenloom::KERNEL_PATH {
+namespace {
+
+template <class Out>
+void normalize_row(const float* x, const Norm& norm, Out* out, int32_t width) {
+  float mean = 0;
+  if (norm.centered) {
+    Vec sum{};
+    for (int32_t at = 0; at < width; at += kLanes) sum += load(x + at, width - at);
+    mean = sum_lanes(sum) / width;
+  }
+  Vec squares{};
+  for (int32_t at = 0; at < width; at += kLanes) {
+    Vec deviation = lane_numbers() < width - at ? load(x + at, width - at) - mean : 0;
+    squares = madd(deviation, deviation, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / width + norm.epsilon);
+  for (int32_t at = 0; at < width; at += kLanes) {
+    Vec value = (load(x + at, width - at) - mean) * scale * load(&norm.weight[at], width - at);
+    if (!norm.bias.empty()) value += load(&norm.bias[at], width - at);
+    store(out + at, value, width - at);
+  }
+}
+
+}  // namespace
+
+void normalize(Pool& pool, View x, const Norm& norm, View out, int64_t rows) {
+  with_type(out.dtype, [&]<class Out>(Out) {
+    pool.for_each(rows, 8, [&](int64_t row) { normalize_row(x.row<float>(row), norm, out.row<Out>(row), x.columns); });
+  });
+}
+
+}  // namespace tokenloom::KERNEL_PATH

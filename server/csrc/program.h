@@ -1,0 +1,35 @@
+// A forward pass, recorded once and then run for each step without Python.
+#pragma once
+
+#include <functional>
+
+#include "attention.h"
+#include "linear.h"
+#include "norm.h"
+
+namespace tokenloom::KERNEL_PATH {
+
+// Each method checks its operands and appends one operation. The caller keeps alive all that it passes.
+class Program {
+ public:
+  explicit Program(Pool& pool) : pool_(pool) {}
+
+  void embed(const Matrix& table, View out, bool by_position);
+  void select(View x, View out);
+  void norm(View x, Norm norm, View out);
+  void linear(View x, const Matrix& matrix, View out, Activation activation, bool add);
+  void attention(View qkv, Attention attention, View out);
+  void barrier(Barrier* barrier, int ranks, double timeout_seconds);
+  void call(std::function<void(int64_t rows)> function);
+
+  void run(const Batch& batch) const;
+
+ private:
+  void append(std::initializer_list<View> buffers, std::function<void(const Batch&)> operation);
+
+  Pool& pool_;
+  int64_t max_rows_ = std::numeric_limits<int64_t>::max();
+  std::vector<std::function<void(const Batch&)>> operations_;
+};
+
+}  // namespace tokenloom::KERNEL_PATH

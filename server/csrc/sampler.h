@@ -1,0 +1,39 @@
+// From a row of logits to a token and its logprobs.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "view.h"
+
+namespace tokenloom::KERNEL_PATH {
+
+// Mirrors `Sampling` in tokenloom_common, which documents the fields.
+struct Sampling {
+  double temperature;
+  int64_t top_k;
+  float top_p, min_p, typical_p;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  std::vector<std::pair<int32_t, float>> logit_bias;
+};
+
+struct Draw {
+  const Sampling* sampling;  // Null: score `target` and draw nothing.
+  int32_t target;
+  uint64_t noise_key;
+  std::span<const int32_t> history;  // The prompt and then the output.
+  int64_t prompt_length;
+  std::vector<int32_t> banned;
+  int32_t top_logprobs;  // Negative: compute no logprobs.
+};
+
+// The token, its logprob, and the likeliest tokens with theirs.
+using Drawn = std::tuple<int32_t, float, std::vector<std::pair<int32_t, float>>>;
+
+// Returns nothing if a logit is not finite or every token is banned.
+std::optional<Drawn> sample(std::span<const float> logits, const Draw& draw);
+
+}  // namespace tokenloom::KERNEL_PATH

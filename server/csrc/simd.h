@@ -1,0 +1,223 @@
+// The vector type that every kernel is written over. All that differs by instruction set is here.
+//
+// The build turns floating-point contraction off, so an expression rounds the same way wherever it
+// is inlined, and a multiply-add is fused only where `madd` says so.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <limits>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define ALWAYS_INLINE inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace tokenloom::KERNEL_PATH {
+
+// A register tile is kTileRows x kTileVectors sums, sized to leave room for one row of weights.
+#if defined(__AVX512BF16__)
+inline constexpr int kLanes = 16, kTileVectors = 4;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8, kTileVectors = 2;
+#elif defined(__aarch64__)
+inline constexpr int kLanes = 4, kTileVectors = 4;
+#else
+inline constexpr int kLanes = 4, kTileVectors = 2;
+#endif
+inline constexpr int kTileRows = 6;
+inline constexpr int kTileColumns = kLanes * kTileVectors;
+inline constexpr int kCacheLine = 64;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
+inline constexpr float kLog2E = 1.4426950408889634f;
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+enum class BFloat16 : uint16_t {};
+enum class Float16 : uint16_t {};
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class T>
+ALWAYS_INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+ALWAYS_INLINE void write(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+ALWAYS_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+// Both return `x` where it is NaN, so that a clamp never hides one.
+ALWAYS_INLINE Vec max(Vec x, Vec bound) { return x < bound ? bound : x; }
+ALWAYS_INLINE Vec min(Vec x, Vec bound) { return x > bound ? bound : x; }
+
+ALWAYS_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  UNROLLED for (int lane = 0; lane < kLanes; lane++)
+    numbers[lane] = lane;
+  return numbers;
+}
+
+ALWAYS_INLINE Vec madd(Vec a, Vec b, Vec sum) {
+#if defined(__AVX512BF16__)
+  return _mm512_fmadd_ps(a, b, sum);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, sum);
+#elif defined(__aarch64__)
+  UNROLLED for (int lane = 0; lane < kLanes; lane++)
+    sum[lane] = __builtin_fmaf(a[lane], b[lane], sum[lane]);
+  return sum;
+#else
+  return a * b + sum;
+#endif
+}
+
+ALWAYS_INLINE bool any(Ints mask) {
+#if defined(__AVX512BF16__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
+// Folds the lanes as a fixed tree.
+template <class Combine>
+ALWAYS_INLINE float fold(Vec x, Combine combine) {
+  UNROLLED for (int step = kLanes / 2; step > 0; step /= 2) {
+    Vec partner{};
+    UNROLLED for (int lane = 0; lane < kLanes; lane++)
+      partner[lane] = x[lane ^ step];
+    x = combine(x, partner);
+  }
+  return x[0];
+}
+
+ALWAYS_INLINE float sum_lanes(Vec x) {
+  return fold(x, [](Vec a, Vec b) { return a + b; });
+}
+
+ALWAYS_INLINE float max_lanes(Vec x) {
+  return fold(x, [](Vec a, Vec b) { return max(a, b); });
+}
+
+// 2^x to about one unit in the last place; exactly 0 from -127 down, and infinite from 128 up.
+ALWAYS_INLINE Vec exp2(Vec x) {
+  x = min(max(x, splat(-127)), splat(128));
+  // Adding 1.5 * 2^23 rounds x to a whole number, left in the low bits with the exponent's bias.
+  constexpr float kRounder = 12582912.0f + 127;
+  Vec rounded = x + kRounder;
+  Vec fraction = x - (rounded - kRounder);
+  Vec series = splat(1.5403530e-4f);  // The Taylor series, ln(2)^n / n! from n = 6 down.
+  UNROLLED for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f})
+    series = madd(series, fraction, splat(term));
+  return series * Vec(Bits(rounded) << 23);
+}
+
+ALWAYS_INLINE Vec load(const float* from) { return read<Vec>(from); }
+ALWAYS_INLINE void store(float* to, Vec x) { write(to, x); }
+
+ALWAYS_INLINE Bits load_halves(const void* from) {
+#if defined(__AVX512BF16__)
+  return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepu16_epi32(read<__m128i>(from)));
+#else
+  return __builtin_convertvector(read<Halves>(from), Bits);
+#endif
+}
+
+ALWAYS_INLINE Vec load(const BFloat16* from) { return Vec(load_halves(from) << 16); }
+
+ALWAYS_INLINE void store(BFloat16* to, Vec x) {
+#if defined(__AVX512BF16__)
+  write(to, _mm512_cvtneps_pbh(x));
+#else
+  Bits nearest_even = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
+  write(to, __builtin_convertvector(x == x ? nearest_even : 0x7fc0, Halves));
+#endif
+}
+
+ALWAYS_INLINE Vec load(const Float16* from) {
+#if defined(__AVX512BF16__)
+  return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(read<__m128i>(from));
+#else
+  Bits half = load_halves(from), magnitude = (half & 0x7fff) << 13;
+  // The product moves the exponent's bias from 15 to 127, and normalizes subnormals.
+  Bits widened = magnitude >= 0x7c00 << 13 ? magnitude | 0x7f800000 : Bits(Vec(magnitude) * 0x1p112f);
+  return Vec(widened | (half & 0x8000) << 16);
+#endif
+}
+
+ALWAYS_INLINE void store(Float16* to, Vec x) {
+#if defined(__AVX512BF16__)
+  write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  Vec magnitude = min(abs(x), splat(0x1p16f));
+  // Adding and removing 2^13 times the value's power of two rounds it to float16's 11 bits.
+  Vec rounder = max(Vec(Bits(magnitude) & 0x7f800000), splat(0x1p-14f)) * 0x1p13f;
+  Bits half = Bits((magnitude + rounder - rounder) * 0x1p-112f) >> 13;
+  write(to, __builtin_convertvector(x == x ? half | (Bits(x) >> 16 & 0x8000) : 0x7e00, Halves));
+#endif
+}
+
+// A loop's tail goes through these two, so it computes exactly what the body does.
+template <class T>
+ALWAYS_INLINE Vec load(const T* from, int64_t available) {
+  if (available >= kLanes) return load(from);
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, available * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+ALWAYS_INLINE void store(T* to, Vec x, int64_t available) {
+  if (available >= kLanes) return store(to, x);
+  T padded[kLanes];
+  store(padded, x);
+  std::memcpy(to, padded, available * sizeof(T));
+}
+
+// How values stored as T are multiplied. Each lane consumes kPack values in a step, against
+// kPack activations of type Operand.
+template <class T>
+struct Product {
+  using Operand = float;
+  static constexpr int kPack = 1;
+  static ALWAYS_INLINE Vec stored(const T* from) { return load(from); }
+  static ALWAYS_INLINE Vec operand(const float* from) { return splat(*from); }
+  static ALWAYS_INLINE Vec add(Vec a, Vec b, Vec sum) { return madd(a, b, sum); }
+};
+
+#if defined(__AVX512BF16__)
+template <>
+struct Product<BFloat16> {
+  using Operand = BFloat16;
+  static constexpr int kPack = 2;
+  static ALWAYS_INLINE Vec stored(const BFloat16* from) { return read<Vec>(from); }
+  static ALWAYS_INLINE Vec operand(const BFloat16* from) { return Vec(_mm512_set1_epi32(read<int32_t>(from))); }
+  static ALWAYS_INLINE Vec add(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
+};
+#endif
+
+ALWAYS_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+}  // namespace tokenloom::KERNEL_PATH

@@ -1,0 +1,46 @@
+// Memory that Python owns, as the kernels see it.
+#pragma once
+
+#include <stdexcept>
+
+#include "simd.h"
+
+namespace tokenloom::KERNEL_PATH {
+
+enum class Dtype { float32, float16, bfloat16 };
+
+// Calls body(T{}) with the element type that `dtype` names.
+template <class Body>
+ALWAYS_INLINE auto with_type(Dtype dtype, Body body) {
+  if (dtype == Dtype::bfloat16) return body(BFloat16{});
+  if (dtype == Dtype::float16) return body(Float16{});
+  return body(float{});
+}
+
+// The type in which activations meet weights stored as `dtype`.
+inline Dtype operand_dtype(Dtype dtype) {
+  return with_type(
+      dtype, [&]<class T>(T) { return std::is_same_v<typename Product<T>::Operand, float> ? Dtype::float32 : dtype; });
+}
+
+inline int pack_size(Dtype dtype) {
+  return with_type(dtype, []<class T>(T) { return Product<T>::kPack; });
+}
+
+// A matrix whose rows are contiguous.
+struct View {
+  void* data = nullptr;
+  Dtype dtype = Dtype::float32;
+  int64_t rows = 0, columns = 0, stride = 0;
+
+  template <class T>
+  T* row(int64_t index) const {
+    return static_cast<T*>(data) + index * stride;
+  }
+};
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+}  // namespace tokenloom::KERNEL_PATH
