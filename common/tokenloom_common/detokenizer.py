@@ -1,0 +1,71 @@
+"""From tokens to text, append-only and at a constant cost for each token."""
+
+import codecs
+import functools
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class Vocabulary:
+    """Each token's bytes. A token may hold part of a character, so text is assembled from bytes."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._decoders = _decoder_types(json.loads(tokenizer.decoder.__getstate__())) if tokenizer.decoder else set()
+        self.special_ids = frozenset(id for id, token in self._added.items() if token.special)
+        self.piece = functools.cache(self._piece)
+
+    def text(self, id: int) -> str:
+        """The token on its own, as valid Unicode."""
+        return self.piece(id).decode(errors="replace")
+
+    def _piece(self, id: int, first: bool = False) -> bytes:
+        token: str | None = self._tokenizer.id_to_token(id)
+        if token is None:
+            return b""
+        if "ByteLevel" in self._decoders:
+            plain = id in self._added or not _BYTE_OF.keys() >= set(token)
+            return token.encode() if plain else bytes(_BYTE_OF[character] for character in token)
+        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoders treat a text's first token specially, as by dropping its space. Any other is decoded after a stand-in.
+        before = [] if first else ["a"]
+        decode = self._tokenizer.decoder.decode if self._tokenizer.decoder else " ".join
+        text: str = decode([*before, token])
+        return text[len(before) :].encode()
+
+
+class Detokenizer:
+    """The text that follows a prompt. What it has released depends only on the tokens so far."""
+
+    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int], skip_special_tokens: bool) -> None:
+        self._vocabulary = vocabulary
+        self._skip_special_tokens = skip_special_tokens
+        self._first = vocabulary.special_ids.issuperset(prompt)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # A prompt may end up to three bytes into a character, which the output then finishes.
+        self._utf8.decode(b"".join(map(vocabulary.piece, prompt[-3:])))
+
+    def add(self, id: int) -> str:
+        """The text that this token releases."""
+        if self._skip_special_tokens and id in self._vocabulary.special_ids:
+            return ""
+        piece = self._vocabulary.piece(id, True) if self._first else self._vocabulary.piece(id)
+        self._first = False
+        return self._utf8.decode(piece)
+
+
+def _decoder_types(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_decoder_types, decoder.get("decoders", [])))

@@ -1,0 +1,1 @@
+"""Stubs generated from proto/tokenloom_common/wire by `make stubs`."""

@@ -1,0 +1,82 @@
+"""How ranks see each other's columns of an activation."""
+
+import mmap
+import os
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tokenloom_server.ops.interface import Backend, Program
+from tokenloom_server.ops.native import NativeProgram
+from tokenloom_server.sharding import length
+
+_ROW_ALIGNMENT = 32
+
+
+class Exchange:
+    """The exchange of a lone rank, which already has every column."""
+
+    def __init__(self, backend: Backend, rank: int = 0, ranks: int = 1) -> None:
+        self._backend = backend
+        self.rank = rank
+        self.ranks = ranks
+
+    def buffer(self, rows: int, columns: int, dtype: torch.dtype, gathered: bool = False) -> Tensor:
+        """A buffer for activations. Rows start on cache lines, and at least one zero follows each."""
+        allocate = self._allocate_gathered if gathered else self._backend.zeros
+        return allocate(rows, (columns // _ROW_ALIGNMENT + 1) * _ROW_ALIGNMENT, dtype)[:, :columns]
+
+    def _allocate_gathered(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        return self._backend.zeros(rows, columns, dtype)
+
+    def gather(self, program: Program, buffer: Tensor, parts: list[slice]) -> None:
+        """Record that each rank has written its part of the columns, and now needs them all.
+
+        Other ranks may go on reading `buffer` until their next gather, so it must not be written before then.
+        """
+
+
+class CollectiveExchange(Exchange):
+    """All-gathers through torch.distributed."""
+
+    def gather(self, program: Program, buffer: Tensor, parts: list[slice]) -> None:
+        widest = max(map(length, parts))
+
+        def all_gather(rows: int) -> None:
+            own, *received = buffer.new_zeros(1 + self.ranks, rows, widest)
+            own[:, : length(parts[self.rank])] = buffer[:rows, parts[self.rank]]
+            dist.all_gather(received, own)
+            for part, columns in zip(parts, received, strict=True):
+                buffer[:rows, part] = columns[:, : length(part)]
+
+        program.call(all_gather)
+
+
+class SharedMemoryExchange(Exchange):
+    """Gathered buffers live in memory that the ranks share, so a gather copies nothing: it is a barrier.
+
+    The memory is an anonymous file from the launcher, so the size of /dev/shm does not matter. Every rank
+    allocates the same buffers in the same order, and so finds them at the same offsets.
+    """
+
+    def __init__(self, backend: Backend, rank: int, ranks: int, fd: int, timeout: float) -> None:
+        super().__init__(backend, rank, ranks)
+        self._fd = fd
+        self._timeout = timeout
+        self._end = 0
+        self._barrier = self._allocate_gathered(1, mmap.PAGESIZE, torch.uint8)
+
+    def _allocate_gathered(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        size = -(-rows * columns * dtype.itemsize // mmap.PAGESIZE) * mmap.PAGESIZE
+        try:
+            os.posix_fallocate(self._fd, self._end, size)  # Fails now, where a first touch would raise SIGBUS.
+        except OSError as error:
+            raise MemoryError from error
+        memory = mmap.mmap(self._fd, size, offset=self._end)
+        self._end += size
+        return torch.frombuffer(memory, dtype=dtype, count=rows * columns).view(rows, columns)
+
+    def gather(self, program: Program, buffer: Tensor, parts: list[slice]) -> None:
+        assert isinstance(program, NativeProgram)
+        program.barrier(self._barrier, self.ranks, self._timeout)

@@ -1,0 +1,62 @@
+"""From a transformers config and a checkpoint's tensors to a checked description."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from tokenloom_common.errors import FatalError
+from tokenloom_server.models import gpt2, llama
+from tokenloom_server.models.description import Architecture, Description, Layout, Shape, Source
+
+Family = Callable[[Any], tuple[Architecture, Layout]]
+
+FAMILIES: dict[str, Family] = {"gpt2": gpt2.describe, "llama": llama.describe}
+
+
+def find_family(config: Mapping[str, Any]) -> Family:
+    """The family for a raw config.json, which is enough to refuse a model before downloading its weights."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise FatalError(f"the architecture {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
+    if config.get("quantization_config"):
+        raise FatalError("config.json has a quantization_config, and quantized checkpoints are not supported")
+    return FAMILIES[model_type]
+
+
+def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]) -> Description:
+    """Match parameters to stored tensors, so that each is filled once and nothing stored is left over."""
+    if architecture.heads % architecture.kv_heads:
+        raise FatalError(f"config.json has {architecture.heads} heads, not a multiple of its KV heads")
+    names = {name.removeprefix(layout.prefix): name for name in stored}
+    wanted = {parameter: (source, shape) for parameter, source, shape in _parameters(architecture, layout)}
+    if architecture.tied:
+        # Either may be the copy that was saved. If both were, both are used, as in transformers.
+        for absent, present in ("head.weight", "embedding.weight"), ("embedding.weight", "head.weight"):
+            if wanted[absent][0].name not in names:
+                wanted[absent] = wanted[present]
+
+    expected: dict[str, Shape] = {}
+    for source, (outputs, *inputs) in sorted(wanted.values(), key=lambda entry: entry[0].start):
+        if source.name not in names:
+            raise FatalError(f"the checkpoint lacks the parameter {source.name}")
+        shape = (source.start + outputs, *inputs)
+        expected[names[source.name]] = shape[::-1] if source.transposed else shape
+    for name, shape in stored.items():
+        if name not in expected and not re.search(layout.unused, name):
+            raise FatalError(f"the checkpoint holds {name}, which the model in its config.json does not have")
+        if expected.get(name, shape) != shape:
+            raise FatalError(f"{name} has shape {list(shape)}, but config.json implies {list(expected[name])}")
+    parameters = {parameter: replace(source, name=names[source.name]) for parameter, (source, _) in wanted.items()}
+    return Description(architecture, parameters)
+
+
+def _parameters(architecture: Architecture, layout: Layout) -> Iterator[tuple[str, Source, Shape]]:
+    for module, shape, has_bias in architecture.modules():
+        layer, _, role = module.rpartition(".")
+        entry = layout.modules["{}." + role if layer else role]
+        source = Source(entry) if isinstance(entry, str) else entry
+        name = source.name.format(layer)
+        yield f"{module}.weight", replace(source, name=f"{name}.weight"), shape
+        if has_bias:
+            yield f"{module}.bias", Source(f"{name}.bias", source.start), shape[:1]

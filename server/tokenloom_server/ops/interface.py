@@ -1,0 +1,115 @@
+"""What a backend provides.
+
+A model is recorded once, as a `Program` of operations on fixed buffers, and then run for each step on
+as many of the buffers' first rows as the step has.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tokenloom_common.decoding import Sampling
+from tokenloom_server.models.description import Activation
+
+Matrix: TypeAlias = Any  # A weight and its bias, in whatever form the backend that made it prefers.
+
+
+class Span(NamedTuple):
+    """Consecutive rows that belong to one sequence."""
+
+    start: int
+    length: int
+    blocks: list[int]
+
+
+@dataclass(frozen=True)
+class Norm:
+    weight: Tensor  # fp32, as is the bias.
+    bias: Tensor | None
+    epsilon: float
+    centered: bool  # LayerNorm or RMSNorm.
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One layer's attention on one rank."""
+
+    cache: Tensor
+    rotary: Tensor | None  # [positions, cosines and then sines]
+    heads: int
+    head_dim: int
+    group: int  # Query heads for each KV head, in the whole model.
+    first_head: int  # This rank's first query head, counted from the start of its group.
+    scale: float
+
+
+class Draw(NamedTuple):
+    """Sample from a row of logits."""
+
+    sampling: Sampling
+    noise_key: int
+    history: NDArray[np.int32]  # The prompt and then the output.
+    prompt_length: int
+    banned: list[int]
+    top_logprobs: int | None  # None: no logprobs are needed.
+
+
+class Score(NamedTuple):
+    """Read a known token's logprob from a row of logits."""
+
+    target: int
+    top_logprobs: int
+
+
+# A token, its logprob, and the likeliest tokens with theirs.
+Drawn: TypeAlias = tuple[int, float, list[tuple[int, float]]]
+
+
+class Program(Protocol):
+    def embed(self, table: Matrix, out: Tensor) -> None:
+        """out = table[ids]"""
+
+    def add_positions(self, table: Matrix, out: Tensor) -> None:
+        """out += table[positions]"""
+
+    def select(self, x: Tensor, out: Tensor) -> None:
+        """out = x[ids]"""
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None: ...
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, activation: Activation | None = None, add: bool = False
+    ) -> None:
+        """out = activation(x W' + b), or out += that. A gated matrix's first half, activated, scales its second."""
+
+    def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
+        """Rotate, cache the keys and values of every span, and only then attend."""
+
+    def call(self, function: Callable[[int], None]) -> None:
+        """Call back with the number of rows."""
+
+    def run(self, ids: list[int], spans: Sequence[Span] = ()) -> None:
+        """Run the recorded operations on one row for each id."""
+
+
+class Backend(Protocol):
+    dtype: torch.dtype  # Of the weights and the KV cache.
+    operand_dtype: torch.dtype  # Of the activations that `linear` reads.
+
+    def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor: ...
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        """Copy a weight of [outputs, inputs], and its fp32 bias."""
+
+    def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
+        """One layer's cache, indexed first by block."""
+
+    def program(self) -> Program: ...
+
+    def sample(self, logits: Tensor, draws: list[Draw | Score]) -> list[Drawn | None]:
+        """One result for each row: None where a logit is not finite or every token is banned."""

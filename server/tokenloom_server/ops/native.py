@@ -1,0 +1,104 @@
+"""The C++ backend for CPUs. Its output is exact."""
+
+import contextlib
+import mmap
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_server.models.description import Activation
+from tokenloom_server.ops.interface import Attention, Draw, Drawn, Matrix, Norm, Score, Span
+from tokenloom_server.ops.kernel_paths import load_kernels
+
+_SLAB_BYTES = 256 << 20
+
+
+class NativeProgram:
+    """Records into a C++ list of operations, so a step runs no Python and holds no GIL."""
+
+    def __init__(self, kernels: ModuleType, pool: Any) -> None:
+        self._activations = kernels.Activation
+        self._program = kernels.Program(pool)
+        self._operands: list[object] = []
+
+    def _record(self, operation: str, *operands: object) -> None:
+        self._operands += operands  # C++ keeps only their addresses.
+        getattr(self._program, operation)(*operands)
+
+    def embed(self, table: Matrix, out: Tensor) -> None:
+        self._record("embed", table, out, False)
+
+    def add_positions(self, table: Matrix, out: Tensor) -> None:
+        self._record("embed", table, out, True)
+
+    def select(self, x: Tensor, out: Tensor) -> None:
+        self._record("select", x, out)
+
+    def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
+        self._record("norm", x, norm.weight, norm.bias, norm.epsilon, norm.centered, out)
+
+    def linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, activation: Activation | None = None, add: bool = False
+    ) -> None:
+        self._record("linear", x, matrix, out, self._activations[activation or "none"], add)
+
+    def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
+        heads = attention.heads, attention.head_dim, attention.group, attention.first_head
+        self._record("attention", qkv, attention.cache, attention.rotary, *heads, attention.scale, out)
+
+    def barrier(self, memory: Tensor, ranks: int, timeout: float) -> None:
+        """Wait until every rank that shares `memory`, zeroed at first, is here."""
+        self._record("barrier", memory, ranks, timeout)
+
+    def call(self, function: Callable[[int], None]) -> None:
+        self._record("call", function)
+
+    def run(self, ids: list[int], spans: Sequence[Span] = ()) -> None:
+        self._program.run(ids, spans)
+
+
+class NativeBackend:
+    def __init__(self, path: str, dtype: torch.dtype, threads: int, spin: bool) -> None:
+        self._kernels = load_kernels(path)
+        assert self._kernels.BLOCK_TOKENS == BLOCK_TOKENS
+        self._pool = self._kernels.Pool(threads, spin)
+        self._slabs = [torch.empty(0, dtype=torch.uint8)]
+        self._used = 0
+        self.dtype = dtype
+        self.operand_dtype = dtype if dtype == torch.bfloat16 and self._kernels.BFLOAT16_OPERANDS else torch.float32
+
+    def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        """Carved from slabs of huge pages, which take no memory until they are touched."""
+        size = rows * columns * dtype.itemsize
+        if self._used + size > len(self._slabs[-1]):
+            self._slabs.append(_map_slab(max(size, _SLAB_BYTES)))
+            self._used = 0
+        start = self._used
+        self._used += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+        return self._slabs[-1][start : start + size].view(dtype).view(rows, columns)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        return self._pool.pack(weight.contiguous(), bias, gated, lambda *shape: self.zeros(*shape, dtype=self.dtype))
+
+    def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
+        return self.zeros(blocks, kv_heads * self._kernels.head_block_elements(head_dim), self.dtype)
+
+    def program(self) -> NativeProgram:
+        return NativeProgram(self._kernels, self._pool)
+
+    def sample(self, logits: Tensor, draws: list[Draw | Score]) -> list[Drawn | None]:
+        return list(self._pool.sample(logits, draws))
+
+
+def _map_slab(size: int) -> Tensor:
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError from error
+    with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,0 +1,91 @@
+"""Rank 0's part of a step: what to draw for each sequence, and the text of what was drawn."""
+
+import hashlib
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from tokenloom_common.decoding import Decoding
+from tokenloom_common.detokenizer import Detokenizer, Vocabulary
+from tokenloom_common.wire import shard_pb2 as wire
+from tokenloom_server.ops.interface import Draw, Drawn, Score
+
+
+def noise_key(seed: int, choice: int, position: int) -> int:
+    """With a token's id, this is all that its noise depends on, so there is no random state to save."""
+    return int.from_bytes(hashlib.blake2b(struct.pack("<QII", seed, choice, position), digest_size=8).digest())
+
+
+class _Sequence:
+    """Derived from an admission alone, so it can be rebuilt after a preemption."""
+
+    def __init__(self, admit: wire.Admit, vocabulary: Vocabulary) -> None:
+        self.decoding = Decoding.from_json(admit.decoding)
+        self.choice = admit.choice
+        self.prompt_length = admit.prompt_length
+        self.tokens = np.array(admit.tokens, dtype=np.int32)
+        self.detokenizer = Detokenizer(
+            vocabulary, admit.tokens[: self.prompt_length], self.decoding.skip_special_tokens
+        )
+        for id in admit.tokens[self.prompt_length :]:
+            self.detokenizer.add(id)
+
+    def draw(self, never: list[int]) -> Draw:
+        decoding, output = self.decoding, self.tokens[self.prompt_length :]
+        banned = never + [
+            last for *start, last in decoding.bad_words if not start or output[-len(start) :].tolist() == start
+        ]
+        if len(output) < decoding.min_new_tokens:
+            banned += decoding.end_ids
+        key = noise_key(decoding.seed, self.choice, len(self.tokens))
+        top_logprobs = decoding.top_logprobs if decoding.logprobs else None
+        return Draw(decoding.sampling, key, self.tokens, self.prompt_length, banned, top_logprobs)
+
+    def append(self, id: int) -> str:
+        self.tokens = np.concatenate([self.tokens, [id]], dtype=np.int32)
+        return self.detokenizer.add(id)
+
+
+class Sampler:
+    def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
+        tokenizer = Tokenizer.from_str(tokenizer_json)
+        self._vocabulary = Vocabulary(tokenizer)
+        # Models often pad their vocabulary with rows that stand for no token.
+        self._tokenless = [id for id in range(vocab_size) if tokenizer.id_to_token(id) is None]
+        self._sequences: dict[int, _Sequence] = {}
+
+    def draws(self, step: wire.Step) -> list[Draw | Score]:
+        """One for each row of the step that needs logits, in order."""
+        for id in step.drop:
+            del self._sequences[id]
+        for admit in step.admit:
+            self._sequences[admit.sequence] = _Sequence(admit, self._vocabulary)
+        draws: list[Draw | Score] = []
+        for span in step.spans:
+            sequence = self._sequences[span.sequence]
+            if span.score:
+                targets = sequence.tokens[span.start + 1 : span.start + 1 + span.score].tolist()
+                draws += [Score(target, sequence.decoding.top_logprobs) for target in targets]
+            if span.sample:
+                draws.append(sequence.draw(self._tokenless))
+        return draws
+
+    def result(self, step: wire.Step, drawn: Iterable[Drawn | None]) -> wire.Result:
+        rows = iter(drawn)
+        return wire.Result(spans=[self._span_result(span, rows) for span in step.spans])
+
+    def _span_result(self, span: wire.Span, rows: Iterator[Drawn | None]) -> wire.SpanResult:
+        count = span.score + span.sample
+        tokens = [_token(*row) for row in islice(rows, count) if row]
+        if len(tokens) < count:
+            return wire.SpanResult(error="the model's logits for this request are not finite, or all are banned")
+        if span.sample:
+            tokens[-1].text = self._sequences[span.sequence].append(tokens[-1].id)
+        return wire.SpanResult(scored=tokens[: span.score], sampled=tokens[span.score :])
+
+
+def _token(id: int, logprob: float, top: Sequence[tuple[int, float]]) -> wire.Token:
+    return wire.Token(id=id, logprob=logprob, top_ids=[id for id, _ in top], top_logprobs=[value for _, value in top])
