@@ -1,0 +1,46 @@
+"""The router process. The launcher starts it."""
+
+import asyncio
+import gc
+import signal
+
+import uvloop
+
+from tokenloom_common.child import Launcher, run_child
+from tokenloom_common.config import BLOCK_TOKENS, Deployment, Listen, Serving
+from tokenloom_router.engine import Engine
+from tokenloom_router.listeners import Listeners
+from tokenloom_router.scheduler.blocks import BlockPool
+from tokenloom_router.scheduler.scheduler import Scheduler
+from tokenloom_router.service import Service
+from tokenloom_router.shards import Shards
+
+
+async def route(launcher: Launcher) -> None:
+    listeners = Listeners(launcher.receive(Listen))
+    await listeners.open()
+    launcher.send(listeners.bound)
+
+    deployment = await asyncio.to_thread(launcher.receive, Deployment)
+    limits = deployment.limits
+    shards = Shards(deployment.shards, deployment.step_timeout)
+    scheduler = Scheduler(BlockPool(limits.max_batch_total_tokens // BLOCK_TOKENS), limits.max_batch_prefill_tokens)
+    engine = Engine(scheduler, shards.run)
+    await shards.connect()
+
+    terminated = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+    tasks = [asyncio.ensure_future(work) for work in (engine.run(), shards.watch(), terminated.wait())]
+    await listeners.offer(await asyncio.to_thread(Service, deployment, engine))
+    gc.freeze()
+    launcher.send(Serving())
+
+    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    await listeners.close()
+    await asyncio.gather(*ended)
+
+
+if __name__ == "__main__":
+    run_child(lambda launcher: uvloop.run(route(launcher)))

@@ -1,0 +1,119 @@
+"""tokenloom.v1.TextGeneration."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeAlias
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom.v1 import generation_pb2_grpc as pb_grpc
+from tokenloom_router import errors
+from tokenloom_router.api import grpc_messages as messages
+from tokenloom_router.generation import Generation
+from tokenloom_router.prompts import Prompts
+from tokenloom_router.service import Gate, Service
+from tokenloom_router.validation import Validator
+
+Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
+
+_CODES = {
+    errors.InvalidArgumentError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.GenerationError: grpc.StatusCode.INTERNAL,
+}
+
+
+class TextGeneration(pb_grpc.TextGenerationServicer):
+    def __init__(self, gate: Gate, payload_limit: int) -> None:
+        self._gate = gate
+        self._payload_limit = payload_limit
+
+    @asynccontextmanager
+    async def _serving(self, context: Context) -> AsyncIterator[Service]:
+        try:
+            yield self._gate.service
+        except errors.RequestError as error:
+            await context.abort_with_status(rpc_status.to_status(_status(error)))
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with (
+            self._serving(context) as service,
+            service.generate([messages.raw_request(request)], streamed=False) as (generation,),
+        ):
+            return await _response(service, generation)
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
+        # It writes rather than yields: a generator that is abandoned is cleaned up only when collected.
+        async with (
+            self._serving(context) as service,
+            service.generate([messages.raw_request(request)], streamed=True) as (generation,),
+        ):
+            first = True
+            async for update in generation.updates():
+                if first and generation.prompt_logprobs:
+                    message = await asyncio.to_thread(messages.stream_message, service, generation, update, first)
+                else:
+                    message = messages.stream_message(service, generation, update, first)
+                await context.write(message)
+                first = False
+
+    async def GenerateBatch(self, batch: pb.GenerateBatchRequest, context: Context) -> pb.GenerateBatchResponse:
+        async with self._serving(context) as service:
+            count, limit = len(batch.requests), service.deployment.limits.max_concurrent_requests
+            if not 1 <= count <= limit:
+                raise errors.InvalidArgumentError("requests", f"must have from 1 to {limit} entries, but has {count}")
+            try:
+                async with service.generate(errors.each(batch.requests, messages.raw_request), False) as generations:
+                    return pb.GenerateBatchResponse(responses=[await _response(service, one) for one in generations])
+            except errors.InvalidArgumentError as error:
+                raise errors.InvalidArgumentError(f"requests[{error.index}].{error.field}", error.problem) from None
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        text, special = request.text, _default_true(request, "add_special_tokens")
+
+        def work(prompts: Prompts, _: Validator) -> pb.TokenizeResponse:
+            ids = prompts.encode(text)
+            response = pb.TokenizeResponse(token_ids=prompts.with_special_tokens(ids) if special else ids)
+            for start, end in prompts.spans(text, special) if request.spans else ():
+                response.spans.add(start=start, end=end)
+            return response
+
+        async with self._serving(context) as service:
+            return await service.with_text(request.model, len(text), work)
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        def work(prompts: Prompts, validator: Validator) -> pb.DetokenizeResponse:
+            ids = validator.token_ids("token_ids", request.token_ids)
+            return pb.DetokenizeResponse(text=prompts.decode(ids, _default_true(request, "skip_special_tokens")))
+
+        async with self._serving(context) as service:
+            return await service.with_text(request.model, len(request.token_ids), work)
+
+    async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
+        async with self._serving(context) as service:
+            return messages.info(service.deployment, self._payload_limit)
+
+
+async def _response(service: Service, generation: Generation) -> pb.GenerateResponse:
+    # Off the loop: with alternatives, a long reply has a hundred thousand tokens to spell.
+    return await asyncio.to_thread(messages.response, service, generation, await generation.choices())
+
+
+def _default_true(message: Any, field: str) -> bool:
+    return bool(getattr(message, field) or not message.HasField(field))
+
+
+def _status(error: errors.RequestError) -> status_pb2.Status:
+    status = status_pb2.Status(code=_CODES[type(error)].value[0], message=str(error))
+    if isinstance(error, errors.InvalidArgumentError):
+        violation = {"field": error.field, "description": str(error)}
+        status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
+    elif isinstance(error, errors.OverloadedError):
+        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": error.retry_after_seconds}))
+    return status

@@ -1,0 +1,110 @@
+"""Between the public protos and the router's own types."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from datetime import timedelta
+from typing import Any
+
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_common.config import BLOCK_TOKENS, Deployment
+from tokenloom_common.detokenizer import Vocabulary
+from tokenloom_router.errors import InvalidArgumentError
+from tokenloom_router.generation import Generation
+from tokenloom_router.request import RawRequest
+from tokenloom_router.scheduler.sequence import Token, Update
+from tokenloom_router.service import Service
+
+_SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
+
+
+def raw_request(request: pb.GenerateRequest) -> RawRequest:
+    # Only the fields that the caller set, so a zero is never mistaken for a default.
+    fields = {field.name: value for field, value in request.ListFields()}
+    if "prompt_token_ids" in fields:
+        fields["prompt"] = fields.pop("prompt_token_ids").ids
+    if "truncation_side" in fields:
+        if request.truncation_side not in _SIDES:
+            raise InvalidArgumentError("truncation_side", f"must be left or right, but is {request.truncation_side}")
+        fields["truncation_side"] = _SIDES[request.truncation_side]
+    return RawRequest(**fields)
+
+
+def response(service: Service, generation: Generation, choices: list[Update]) -> pb.GenerateResponse:
+    return pb.GenerateResponse(
+        text=choices[0].text,
+        choices=[pb.Choice(**_choice_fields(service, generation, choice)) for choice in choices],
+        details=_details(service, generation),
+        prompt_logprobs=_tokens(service.vocabulary, generation.prompt_logprobs),
+    )
+
+
+def stream_message(service: Service, generation: Generation, update: Update, first: bool) -> pb.GenerateStreamResponse:
+    fields = _choice_fields(service, generation, update)
+    if first or update.finish:
+        fields["details"] = _details(service, generation)
+    if first:
+        fields["prompt_logprobs"] = _tokens(service.vocabulary, generation.prompt_logprobs)
+    return pb.GenerateStreamResponse(**fields)
+
+
+def info(deployment: Deployment, payload_limit: int) -> pb.InfoResponse:
+    features = {
+        "exact": deployment.backend != "torch",
+        "prefix_caching": True,
+        "chunked_prefill": True,
+        "preemption": True,
+        "shared_memory": deployment.shared_memory,
+    }
+    return pb.InfoResponse(
+        model=deployment.model_id,
+        commit=deployment.commit,
+        model_type=deployment.model_type,
+        dtype=deployment.dtype,
+        device=deployment.device,
+        shards=deployment.shards,
+        backend=deployment.backend,
+        kernel_path=deployment.kernel_path,
+        fingerprint=deployment.fingerprint,
+        limits=pb.Limits(**asdict(deployment.limits), payload_limit=payload_limit),
+        block_size=BLOCK_TOKENS,
+        features=[name for name, on in features.items() if on],
+        vocab_size=deployment.text.vocab_size,
+        eos_token_ids=deployment.text.eos_token_ids,
+        version=deployment.version,
+    )
+
+
+def _choice_fields(service: Service, generation: Generation, update: Update) -> dict[str, Any]:
+    fields = {"index": update.choice, "text": update.text, "token_ids": [token.id for token in update.tokens]}
+    if generation.request.decoding.logprobs:
+        fields["tokens"] = _tokens(service.vocabulary, update.tokens)
+    if update.finish:
+        fields |= {"finish_reason": f"FINISH_REASON_{update.finish.name}", "stop": update.stop}
+    return fields
+
+
+def _tokens(vocabulary: Vocabulary, tokens: Iterable[Token]) -> list[pb.Token]:
+    def message(id: int, logprob: float | None, top: Iterable[tuple[int, float]] = ()) -> pb.Token:
+        return pb.Token(
+            id=id,
+            text=vocabulary.text(id),
+            logprob=logprob,
+            special=id in vocabulary.special_ids,
+            top=[message(*entry) for entry in top],
+        )
+
+    return [message(*token) for token in tokens]
+
+
+def _details(service: Service, generation: Generation) -> pb.Details:
+    details = pb.Details(
+        request_id=generation.id,
+        seed=generation.request.decoding.seed,
+        fingerprint=service.deployment.fingerprint,
+        prompt_tokens=len(generation.request.prompt),
+        cached_tokens=generation.cached_tokens,
+        generated_tokens=generation.generated_tokens,
+    )
+    details.queue_time.FromTimedelta(timedelta(seconds=generation.queue_seconds))
+    details.generation_time.FromTimedelta(timedelta(seconds=generation.generation_seconds))
+    return details

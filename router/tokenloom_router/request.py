@@ -1,0 +1,58 @@
+"""A request as a caller asked for it, and as the engine runs it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from tokenloom_common.decoding import Decoding
+
+
+@dataclass(frozen=True)
+class RawRequest:
+    """What a protocol adapter builds. None means unset; the public proto documents the fields."""
+
+    model: str = ""
+    prompt: str | Sequence[int] = ""
+    add_special_tokens: bool | None = None
+    truncate: int | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    max_new_tokens: int | None = None
+    min_new_tokens: int | None = None
+    n: int | None = None
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    bad_words: Sequence[str] = ()
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    include_stop: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    prompt_logprobs: bool | None = None
+    tokens_per_message: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    """Validated, tokenized and with every default resolved. It could finish alone in an empty pool."""
+
+    prompt: list[int]
+    max_new_tokens: int
+    decoding: Decoding = field(default_factory=Decoding)
+    n: int = 1
+    eos_token_ids: frozenset[int] = frozenset()  # Empty if they are ignored.
+    stop_token_ids: frozenset[int] = frozenset()
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    prompt_logprobs: bool = False
+    tokens_per_message: int = 1

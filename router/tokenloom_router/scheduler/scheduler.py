@@ -1,0 +1,135 @@
+"""Decides what each step computes.
+
+There is no prefill phase and no decode phase: a step closes the gap between each sequence's tokens and
+how many of them are computed. Sequences are served strictly in order of arrival, so none is overtaken.
+"""
+
+from collections import OrderedDict
+
+from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_common.wire import shard_pb2 as wire
+from tokenloom_router.errors import GenerationError
+from tokenloom_router.scheduler.blocks import BlockPool
+from tokenloom_router.scheduler.sequence import Sequence, Update
+
+
+class Scheduler:
+    def __init__(self, pool: BlockPool, prefill_budget: int) -> None:
+        self.pool = pool
+        self._prefill_budget = prefill_budget
+        # Both oldest first, and everything running is older than everything waiting.
+        self._running: dict[int, Sequence] = {}
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._dropped: list[int] = []
+
+    @property
+    def idle(self) -> bool:
+        return not (self._running or self._waiting or self._dropped)
+
+    def add(self, sequence: Sequence) -> None:
+        self._waiting[sequence.id] = sequence
+
+    def release(self, sequence: Sequence) -> None:
+        """The one way out, for a sequence that finished, failed or was cancelled. Safe to repeat, and in mid-step."""
+        self._waiting.pop(sequence.id, None)
+        if self._running.pop(sequence.id, None):
+            self.pool.release(sequence.blocks)
+            sequence.blocks = []
+            self._dropped.append(sequence.id)
+
+    def plan(self) -> wire.Step:
+        step = wire.Step()
+        budget = self._prefill_budget
+        for sequence in list(self._running.values()):
+            new_blocks = self._grow(sequence)
+            if new_blocks is None:
+                break
+            # Decoding is free of the budget, so a long prompt slows running streams but never starves them.
+            decoding = sequence.remaining == 1
+            count = 1 if decoding else min(sequence.remaining, budget)
+            budget -= 0 if decoding else count
+            self._add_span(step, sequence, count, new_blocks)
+
+        # Budget is left only if every earlier prompt is fully planned, so the next can share all their blocks.
+        while self._waiting and budget and self._admit(step, sequence := next(iter(self._waiting.values()))):
+            count = min(sequence.remaining, budget)
+            budget -= count
+            self._add_span(step, sequence, count, sequence.blocks)
+
+        step.drop.extend(self._dropped)
+        self._dropped.clear()
+        return step
+
+    def commit(self, step: wire.Step, result: wire.Result) -> list[tuple[Sequence, Update | GenerationError]]:
+        events: list[tuple[Sequence, Update | GenerationError]] = []
+        for span, outcome in zip(step.spans, result.spans, strict=True):
+            sequence = self._running.get(span.sequence)
+            if sequence is None:  # Cancelled while the step ran.
+                continue
+            event = GenerationError(outcome.error) if outcome.error else sequence.accept(outcome)
+            if event is None:
+                continue
+            if isinstance(event, GenerationError) or event.finish:
+                self.release(sequence)
+            events.append((sequence, event))
+        return events
+
+    def _grow(self, sequence: Sequence) -> list[int] | None:
+        """Find blocks for its newest token, preempting the youngest sequences. None if it was preempted itself.
+
+        The oldest never is: validation admits only what could finish alone in an empty pool.
+        """
+        while sequence.id in self._running:
+            if not sequence.missing_blocks:
+                return []
+            if (blocks := self.pool.acquire([], sequence.missing_blocks)) is not None:
+                sequence.blocks += blocks
+                return blocks
+            self._preempt(next(reversed(self._running.values())))
+        return None
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        sequence.computed = 0
+        if sequence.scored and sequence.unscored:
+            del sequence.scored[1:]
+        self._waiting[sequence.id] = sequence
+        self._waiting.move_to_end(sequence.id, last=False)
+
+    def _admit(self, step: wire.Step, sequence: Sequence) -> bool:
+        # Leave one token uncached: sampling needs its logits. Scoring needs them all.
+        reusable = 0 if sequence.unscored else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        shared = self.pool.find(map(sequence.key, range(reusable)))
+        # Blocks for the whole prompt are taken now, so a half-computed prompt never waits for more.
+        blocks = self.pool.acquire(shared, sequence.missing_blocks - len(shared))
+        if blocks is None:
+            return False
+        sequence.blocks = blocks
+        sequence.computed = len(shared) * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self._running[sequence.id] = self._waiting.pop(sequence.id)
+        step.admit.add(
+            sequence=sequence.id,
+            tokens=sequence.tokens,
+            prompt_length=len(sequence.request.prompt),
+            choice=sequence.choice,
+            decoding=sequence.request.decoding.to_json(),
+        )
+        return True
+
+    def _add_span(self, step: wire.Step, sequence: Sequence, count: int, new_blocks: list[int]) -> None:
+        start, end = sequence.computed, sequence.computed + count
+        step.spans.add(
+            sequence=sequence.id,
+            start=start,
+            tokens=sequence.tokens[start:end],
+            new_blocks=new_blocks,
+            score=min(count, sequence.unscored),
+            sample=end == len(sequence.tokens) and sequence.request.max_new_tokens > 0,
+        )
+        sequence.computed = end
+        # Published before they are computed, for later spans of this same step: a layer caches every span's keys
+        # and values before any span attends.
+        for block in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            self.pool.publish(sequence.blocks[block], sequence.key(block))

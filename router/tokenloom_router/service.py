@@ -1,0 +1,99 @@
+"""What the router offers, in terms of no protocol."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import TypeVar
+
+from tokenloom_common.config import Deployment
+from tokenloom_router.engine import Engine
+from tokenloom_router.errors import InvalidArgumentError, OverloadedError, UnavailableError, UnknownModelError, each
+from tokenloom_router.generation import Generation
+from tokenloom_router.prompts import Prompts
+from tokenloom_router.request import RawRequest
+from tokenloom_router.validation import Validator
+
+T = TypeVar("T")
+
+# TGI's clients send these when they mean whatever is served.
+_ANY_MODEL = ("", "tgi", "dummy")
+_LARGE_INPUT = 64 << 10
+
+
+class _Places:
+    """A bound on work in progress. It refuses at once and never waits."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._taken = 0
+
+    @contextmanager
+    def take(self, count: int) -> Iterator[None]:
+        if self._taken + count > self._count:
+            raise OverloadedError(f"the queue is full: {self._taken} of its {self._count} places are taken")
+        self._taken += count
+        try:
+            yield
+        finally:
+            self._taken -= count
+
+
+class Service:
+    def __init__(self, deployment: Deployment, engine: Engine) -> None:
+        self.deployment = deployment
+        self._engine = engine
+        self._prompts = Prompts(deployment.text.tokenizer_json)
+        self._validator = Validator(deployment.text, deployment.limits, self._prompts)
+        self._queue = _Places(deployment.limits.max_concurrent_requests)
+        self._text_calls = _Places(deployment.limits.max_concurrent_requests)
+        # Megabytes of text take seconds and much memory to tokenize. They go one at a time, beside the rest.
+        self._small_lane, self._large_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self.vocabulary = self._prompts.vocabulary
+
+    @asynccontextmanager
+    async def generate(self, raws: Sequence[RawRequest], streamed: bool) -> AsyncIterator[list[Generation]]:
+        """Start all of the requests or none."""
+        choices = sum(each(raws, self._count_choices))
+        limit = self.deployment.limits.max_concurrent_requests
+        if choices > limit:
+            raise InvalidArgumentError("n", f"may add up to at most {limit} over a batch, but adds up to {choices}")
+        with self._queue.take(choices), ExitStack() as stack:
+            size = sum(len(raw.prompt) + sum(map(len, raw.bad_words)) for raw in raws)
+            requests = await self._off_loop(size, lambda: each(raws, self._validator.validate))
+            yield [stack.enter_context(self._engine.generate(request, streamed)) for request in requests]
+
+    async def with_text(self, model: str, size: int, work: Callable[[Prompts, Validator], T]) -> T:
+        """Tokenize or detokenize off the event loop. It takes no place in the generation queue."""
+        self._check_model(model)
+        with self._text_calls.take(1):
+            return await self._off_loop(size, lambda: work(self._prompts, self._validator))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of a validated prompt."""
+        return self._prompts.decode(ids, skip_special_tokens=False)
+
+    def _count_choices(self, raw: RawRequest) -> int:
+        self._check_model(raw.model)
+        return self._validator.choices(raw)
+
+    def _check_model(self, model: str) -> None:
+        if model not in (*_ANY_MODEL, self.deployment.model_id):
+            raise UnknownModelError(f"the model {model[:200]!r} is not served here; {self.deployment.model_id!r} is")
+
+    async def _off_loop(self, size: int, work: Callable[[], T]) -> T:
+        lane = self._large_lane if size > _LARGE_INPUT else self._small_lane
+        return await asyncio.get_running_loop().run_in_executor(lane, work)
+
+
+class Gate:
+    """Holds the service while it is ready. The ports are open before and after that."""
+
+    def __init__(self) -> None:
+        self.ready: Service | None = None
+
+    @property
+    def service(self) -> Service:
+        if self.ready is None:
+            raise UnavailableError("the server is starting or stopping")
+        return self.ready
