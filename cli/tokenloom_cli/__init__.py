@@ -1,0 +1,1 @@
+"""What the `launcher` commands do. Only the `convert` subprocess imports torch."""

@@ -1,0 +1,128 @@
+"""Resolves a model's name, once, to one commit and one local folder of safetensors."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, try_to_load_from_cache
+from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+from huggingface_hub.utils import logging as hub_logging
+from loguru import logger
+
+from tokenloom_cli import checkpoint, download
+from tokenloom_common.errors import FatalError, one_line
+
+_CONFIG = "config.json"
+_SMALL_FILES = {
+    *checkpoint.TOKENIZER_FILES,
+    "added_tokens.json",
+    "chat_template.jinja",
+    "generation_config.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    folder: Path
+    commit: str  # Empty for a local folder.
+
+
+def resolve(
+    model_id: str,
+    revision: str | None,
+    *,
+    update: bool,
+    show_progress: bool,
+    check_config: Callable[[dict[str, Any]], object] = lambda config: None,
+) -> Snapshot:
+    """A full cache is used without any request, unless `update` asks the Hub for the revision's latest commit."""
+    folder = Path(model_id).expanduser()
+    if model_id and folder.is_dir():
+        if revision:
+            raise FatalError(f"--revision applies to Hub models, and {model_id} is a folder")
+        snapshot = Snapshot(folder.absolute(), "")
+    elif model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1 or model_id.endswith("/") or folder.is_file():
+        raise FatalError(f"no such folder: {model_id}")
+    else:
+        folder = _from_hub(model_id, revision, update, show_progress, check_config)
+        snapshot = Snapshot(folder, folder.name)
+    check_config(checkpoint.read_json(snapshot.folder / _CONFIG))
+    _convert_if_pickled(snapshot.folder)
+    return snapshot
+
+
+def download_weights(model_id: str, revision: str | None, show_progress: bool) -> None:
+    folder = resolve(model_id, revision, update=True, show_progress=show_progress).folder
+    tensors = checkpoint.stored_tensors(folder)
+    logger.bind(folder=str(folder)).info(f"{model_id} is ready, with {len(tensors)} tensors, in {folder}")
+
+
+def _from_hub(
+    repo: str, revision: str | None, update: bool, show_progress: bool, check_config: Callable[[dict[str, Any]], object]
+) -> Path:
+    disable_progress_bars()
+    hub_logging.set_verbosity_error()
+    cached = None
+    try:
+        config = try_to_load_from_cache(repo, _CONFIG, revision=revision)
+        if isinstance(config, str) and checkpoint.is_complete(Path(config).parent):
+            cached = Path(config).parent.absolute()
+        if cached and (not update or constants.HF_HUB_OFFLINE):
+            return cached
+        if constants.HF_HUB_OFFLINE:
+            raise FatalError(
+                f"{repo} is not fully cached and HF_HUB_OFFLINE is set; run: launcher download-weights {repo}"
+            )
+        return _download(repo, revision, show_progress, check_config)
+    except errors.GatedRepoError:
+        raise FatalError(f"{repo} is gated; accept its terms on the Hub and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise FatalError(f"{repo} has no revision {revision!r}") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise FatalError(f"no such folder or Hub model: {repo} (a private model needs HF_TOKEN)") from None
+    except errors.RemoteEntryNotFoundError:
+        raise FatalError(f"{repo} on the Hub lacks {_CONFIG}, or a file that its index lists") from None
+    except (OSError, httpx2.HTTPError) as error:
+        cause = one_line(error.__cause__ or error)
+        if cached and checkpoint.is_complete(cached):
+            logger.warning(f"Keeping the cached commit of {repo}, since it cannot be updated: {cause}")
+            return cached
+        raise FatalError(f"{repo} is no folder here, and cannot be downloaded: {cause}") from None
+
+
+def _download(
+    repo: str, revision: str | None, show_progress: bool, check_config: Callable[[dict[str, Any]], object]
+) -> Path:
+    config = Path(hf_hub_download(repo, _CONFIG, revision=revision)).absolute()
+    check_config(checkpoint.read_json(config))
+    snapshot = config.parent
+    names = list_repo_files(repo, revision=snapshot.name)
+    entry = checkpoint.weights_entry(names)
+    if entry is None:
+        raise FatalError(f"{repo} has neither {checkpoint.SAFETENSORS} nor {checkpoint.PICKLE}, nor an index of either")
+    # The weights come last, so that a cache which has them all is complete.
+    small = _SMALL_FILES | {entry} if entry.endswith(checkpoint.INDEX) else _SMALL_FILES
+    download.fetch_small(repo, snapshot, [name for name in names if name in small])
+    missing = [name for name in checkpoint.weight_files(snapshot, entry) if not (snapshot / name).exists()]
+    if missing:
+        download.fetch_weights(repo, snapshot, missing, show_progress)
+    return snapshot
+
+
+def _convert_if_pickled(folder: Path) -> None:
+    entry = checkpoint.weights_entry(checkpoint.file_names(folder))
+    if entry is None or not entry.startswith(checkpoint.PICKLE):
+        return
+    logger.info(f"Converting the .bin weights in {folder} to safetensors")
+    command = [sys.executable, "-P", "-m", "tokenloom_cli.convert", str(folder), entry]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        cause = result.stderr.strip().rpartition("\n")[2]
+        raise FatalError(cause or f"converting {folder} ended with status {result.returncode}; it may need more memory")

@@ -1,0 +1,88 @@
+"""The settings of `launcher serve`. docs/flags.md describes them."""
+
+import ipaddress
+import json
+from dataclasses import dataclass
+from enum import StrEnum, auto
+
+DEFAULT_HOSTNAME = "127.0.0.1"
+DEFAULT_GRPC_PORT = 50051
+
+
+class Device(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+
+
+class Dtype(StrEnum):
+    bfloat16 = auto()
+    float16 = auto()
+    float32 = auto()
+
+
+class Backend(StrEnum):
+    native = auto()
+    torch = auto()
+
+
+class KernelPath(StrEnum):
+    avx512_bf16 = auto()
+    avx2 = auto()
+    portable = auto()
+
+
+class GenerationConfig(StrEnum):
+    none = auto()
+    model = auto()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """None means that the value is derived from the model and the machine."""
+
+    model_id: str
+    revision: str | None
+    num_shard: int
+    device: Device
+    dtype: Dtype | None
+    hostname: str
+    grpc_port: int
+    port: int
+    max_input_tokens: int | None
+    max_total_tokens: int | None
+    max_batch_prefill_tokens: int | None
+    max_batch_total_tokens: int | None
+    max_concurrent_requests: int
+    payload_limit: int
+    default_stop: tuple[str, ...]
+    generation_config: GenerationConfig
+    json_output: bool
+    backend: Backend
+    kernel_path: KernelPath | None
+    threads: int | None
+    shared_memory: bool
+    startup_timeout: float
+    step_timeout: float
+    max_connection_age: float
+
+
+def hostname(flag: str | None, environment: str | None) -> str:
+    """Shells and Kubernetes put the machine's name in HOSTNAME, so it counts only when it is an IP address."""
+    if flag:
+        return flag
+    try:
+        return str(ipaddress.ip_address(environment or ""))
+    except ValueError:
+        return DEFAULT_HOSTNAME
+
+
+def default_stop(flags: list[str] | None, environment: str | None) -> tuple[str, ...]:
+    """Each value is one stop string, or a JSON list of them, which can spell newlines."""
+    stops: list[str] = []
+    for value in flags or ([environment] if environment else []):
+        try:
+            listed = json.loads(value)
+        except ValueError:
+            listed = None
+        stops += listed if isinstance(listed, list) and listed and all(isinstance(s, str) for s in listed) else [value]
+    return tuple(stops)

@@ -1,0 +1,178 @@
+"""Tokenloom's command line."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any
+
+import typer
+from loguru import logger
+
+from tokenloom_cli import settings
+from tokenloom_cli.settings import Backend, Device, Dtype, GenerationConfig, KernelPath
+from tokenloom_common import logs
+from tokenloom_common.errors import FatalError
+
+app = typer.Typer(
+    help="Tokenloom, a language-model server.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_LARGEST = 2**31 - 1
+
+
+def _count(variable: str, help: str, least: int = 1, most: int = _LARGEST, derived: str | None = None) -> Any:
+    return typer.Option(envvar=variable, help=help, min=least, max=most, metavar="N", show_default=derived or True)
+
+
+def _seconds(variable: str, help: str) -> Any:
+    return typer.Option(envvar=variable, help=help, min=0.1, max=_LARGEST // 1000, metavar="SECONDS")
+
+
+Revision = Annotated[
+    str | None, typer.Option(envvar="REVISION", help="A Hub branch, tag or commit.", show_default="main")
+]
+JsonOutput = Annotated[bool, typer.Option("--json-output", envvar="JSON_OUTPUT", help="Log one JSON object a line.")]
+
+
+@contextmanager
+def _command(json_output: bool = False) -> Iterator[None]:
+    """Each command imports its module inside this, so that no command waits for another's libraries."""
+    logs.configure("launcher", json_output)
+    try:
+        yield
+    except (FatalError, OSError) as error:
+        logger.error(str(error))
+        raise typer.Exit(1) from None
+
+
+@app.command()
+def serve(
+    model_id: Annotated[str, typer.Option(envvar="MODEL_ID", help="A Hub id or a folder.")],
+    revision: Revision = None,
+    num_shard: Annotated[int, _count("NUM_SHARD", "Shard processes to split the model over.", most=256)] = 1,
+    device: Annotated[Device, typer.Option(envvar="DEVICE", help="Where the model runs.")] = Device.auto,
+    dtype: Annotated[
+        Dtype | None,
+        typer.Option(envvar="DTYPE", help="Of the weights and the KV cache.", show_default="the checkpoint's"),
+    ] = None,
+    hostname: Annotated[
+        str | None,
+        typer.Option(
+            help="The address to listen on. HOSTNAME sets it too, if that is an IP address.",
+            show_default=settings.DEFAULT_HOSTNAME,
+        ),
+    ] = None,
+    grpc_port: Annotated[
+        int, _count("GRPC_PORT", "The gRPC port; 0 picks a free one.", 0, 65535)
+    ] = settings.DEFAULT_GRPC_PORT,
+    port: Annotated[int, _count("PORT", "The HTTP port; 0 picks a free one.", 0, 65535)] = 3000,
+    max_input_tokens: Annotated[
+        int | None, _count("MAX_INPUT_TOKENS", "The longest prompt.", derived="the total less one")
+    ] = None,
+    max_total_tokens: Annotated[
+        int | None, _count("MAX_TOTAL_TOKENS", "The most in a prompt and its output.", 2, derived="the model's context")
+    ] = None,
+    max_batch_prefill_tokens: Annotated[
+        int | None, _count("MAX_BATCH_PREFILL_TOKENS", "Prompt tokens computed in one step.", derived="derived")
+    ] = None,
+    max_batch_total_tokens: Annotated[
+        int | None, _count("MAX_BATCH_TOTAL_TOKENS", "The size of the KV pool.", derived="derived")
+    ] = None,
+    max_concurrent_requests: Annotated[
+        int, _count("MAX_CONCURRENT_REQUESTS", "Choices queued or running; more are refused.")
+    ] = 128,
+    payload_limit: Annotated[int, _count("PAYLOAD_LIMIT", "The largest request, in bytes.")] = 4 << 20,
+    default_stop: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="A stop string, or a JSON list of them, for requests that give none. Repeatable. DEFAULT_STOP sets it too."
+        ),
+    ] = None,
+    generation_config: Annotated[
+        GenerationConfig,
+        typer.Option(envvar="GENERATION_CONFIG", help="'model' takes sampling defaults from the checkpoint."),
+    ] = GenerationConfig.none,
+    json_output: JsonOutput = False,
+    backend: Annotated[
+        Backend, typer.Option(envvar="TOKENLOOM_BACKEND", help="'torch' is the slow reference, and is not exact.")
+    ] = Backend.native,
+    kernel_path: Annotated[
+        KernelPath | None,
+        typer.Option(
+            envvar="TOKENLOOM_KERNEL_PATH", help="The native kernels' instruction set.", show_default="the best here"
+        ),
+    ] = None,
+    threads: Annotated[
+        int | None,
+        _count("TOKENLOOM_THREADS", "Threads for each shard.", most=1024, derived="usable cores over shards"),
+    ] = None,
+    shared_memory: Annotated[
+        bool,
+        typer.Option(
+            envvar="TOKENLOOM_SHARED_MEMORY", help="Shards exchange through shared memory, or else through gloo."
+        ),
+    ] = True,
+    startup_timeout: Annotated[
+        float, _seconds("TOKENLOOM_STARTUP_TIMEOUT", "For each phase of the start but the download.")
+    ] = 900,
+    step_timeout: Annotated[
+        float, _seconds("TOKENLOOM_STEP_TIMEOUT", "For one step; a longer one ends the server.")
+    ] = 300,
+    max_connection_age: Annotated[
+        float, _seconds("TOKENLOOM_MAX_CONNECTION_AGE", "gRPC callers reconnect after this; open calls go on.")
+    ] = 45,
+) -> None:
+    """Serve a model over gRPC and HTTP."""
+    flags = locals() | {
+        "hostname": settings.hostname(hostname, os.environ.get("HOSTNAME")),
+        "default_stop": settings.default_stop(default_stop, os.environ.get("DEFAULT_STOP")),
+    }
+    with _command(json_output):
+        from tokenloom_cli.serve import serve
+
+        serve(settings.Settings(**flags))
+
+
+@app.command()
+def download_weights(
+    model_id: Annotated[
+        str, typer.Argument(envvar="MODEL_ID", metavar="MODEL", help="A Hub id, or a folder to convert.")
+    ],
+    revision: Revision = None,
+    json_output: JsonOutput = False,
+) -> None:
+    """Fetch a model's safetensors, config and tokenizer. Weights that exist only as .bin files are converted."""
+    with _command(json_output):
+        from tokenloom_cli.hub import download_weights
+
+        download_weights(model_id, revision, show_progress=not json_output)
+
+
+@app.command()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
+    address: Annotated[
+        str, typer.Option(envvar="TOKENLOOM_ADDRESS", help="The server's gRPC address.")
+    ] = f"{settings.DEFAULT_HOSTNAME}:{settings.DEFAULT_GRPC_PORT}",
+    max_new_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
+    temperature: Annotated[
+        float | None, typer.Option(help="Sample at this temperature.", show_default="greedy")
+    ] = None,
+    top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from this much of the probability.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
+) -> None:
+    """Stream a reply from a running server."""
+    fields = locals().copy()
+    with _command():
+        from tokenloom_cli.generate import generate
+
+        generate(**fields)
+
+
+if __name__ == "__main__":
+    app()
