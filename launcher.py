@@ -88,7 +88,7 @@ def serve(
     default_stop: Annotated[
         list[str] | None,
         typer.Option(
-            help="A stop string, or a JSON list of them, for requests that give none. Repeatable. DEFAULT_STOP sets it too."
+            help="A stop string, or a JSON list, for requests with none. Repeatable. DEFAULT_STOP sets it too."
         ),
     ] = None,
     generation_config: Annotated[
@@ -126,7 +126,7 @@ def serve(
     ] = 45,
 ) -> None:
     """Serve a model over gRPC and HTTP."""
-    flags = locals() | {
+    flags: dict[str, Any] = locals() | {
         "hostname": settings.hostname(hostname, os.environ.get("HOSTNAME")),
         "default_stop": settings.default_stop(default_stop, os.environ.get("DEFAULT_STOP")),
     }

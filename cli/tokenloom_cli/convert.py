@@ -19,7 +19,7 @@ def convert(folder: Path, entry: str) -> None:
     if entry == checkpoint.PICKLE:
         _convert_file(folder / entry, folder / checkpoint.SAFETENSORS)
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, source in enumerate(sources, 1):
         target = f"model-{number:05}-of-{len(sources):05}.safetensors"
         weight_map |= dict.fromkeys(_convert_file(folder / source, folder / target), target)

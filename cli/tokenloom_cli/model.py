@@ -29,7 +29,7 @@ class Model:
 
 def load(folder: Path, settings: Settings) -> Model:
     # transformers starts three times as fast, in a third of the memory, when it cannot see torch.
-    sys.modules["torch"] = None  # type: ignore[assignment]
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
     from transformers import AutoConfig
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -78,7 +78,7 @@ class Supervisor:
         self.children.append(Child(module, Greeting(name, self._folder, self._json_output), fds))
         return self.children[-1]
 
-    def ask(self, questions: dict[Child, object], answer: type[T]) -> list[T]:
+    def ask(self, questions: Mapping[Child, object], answer: type[T]) -> list[T]:
         """One start-up phase: send each child its message, and wait for all to answer."""
         answers: dict[Child, T] = {}
 

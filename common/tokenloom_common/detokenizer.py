@@ -40,7 +40,7 @@ class Vocabulary:
             return token.encode() if plain else bytes(_BYTE_OF[character] for character in token)
         if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
-        # Decoders treat a text's first token specially, as by dropping its space. Any other is decoded after a stand-in.
+        # Decoders drop the space before a text's first token, so any other is decoded after a stand-in.
         before = [] if first else ["a"]
         decode = self._tokenizer.decoder.decode if self._tokenizer.decoder else " ".join
         text: str = decode([*before, token])

@@ -63,7 +63,7 @@ def _make_exchange(config: ShardConfig, backend: Backend) -> Exchange:
 
 
 def _join_ranks(config: ShardConfig) -> None:
-    store = dist.FileStore("rendezvous", config.shards)
+    store = dist.FileStore("rendezvous", config.shards)  # type: ignore[attr-defined]
     # Ranks finish loading at different times. The launcher holds the deadline for that wait, not the collectives.
     store.set(f"loaded {config.rank}", "")
     store.wait([f"loaded {rank}" for rank in range(config.shards)], timedelta(days=1))

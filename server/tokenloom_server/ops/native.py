@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -82,7 +83,7 @@ class NativeBackend:
         return self._slabs[-1][start : start + size].view(dtype).view(rows, columns)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        return self._pool.pack(weight.contiguous(), bias, gated, lambda *shape: self.zeros(*shape, dtype=self.dtype))
+        return self._pool.pack(weight.contiguous(), bias, gated, partial(self.zeros, dtype=self.dtype))
 
     def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
         return self.zeros(blocks, kv_heads * self._kernels.head_block_elements(head_dim), self.dtype)
