@@ -1,0 +1,79 @@
+"""Small checkpoints, made on the spot."""
+
+import json
+import string
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from servers import GPT2
+
+# No size is a multiple of a vector's width. The vocabulary has rows that stand for no token.
+LLAMA = {
+    "vocab_size": 401,
+    "hidden_size": 78,
+    "intermediate_size": 131,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 22,
+    "max_position_embeddings": 640,
+}
+GPT2_SIZES = {"vocab_size": 401, "n_embd": 65, "n_head": 5, "n_layer": 2, "n_inner": 99, "n_positions": 640}
+UNKNOWN, BOS, EOS = 0, 1, 2
+
+
+def sentencepiece_tokenizer():
+    """Shaped like Llama 2's: a space marker, bytes for what has no token, and BOS before a text."""
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_letters]
+    merges = [("▁", letter) for letter in string.ascii_lowercase]
+    vocabulary = {piece: id for id, piece in enumerate(pieces + ["".join(pair) for pair in merges])}
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def random_model(family="llama", **options):
+    """Every parameter is random: a fresh model's zero biases and unit norms would hide wrong maths."""
+    sizes = LLAMA if family == "llama" else GPT2_SIZES
+    config = transformers.AutoConfig.for_model(family, **sizes | options, bos_token_id=BOS, eos_token_id=EOS)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        mean = 1.0 if parameter.dim() == 1 and name.endswith("weight") else 0.0
+        parameter.data.normal_(mean, 0.17, generator=generator)
+    return model
+
+
+def save(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=sentencepiece_tokenizer(), bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_scripted(folder, successors):
+    """A model with GPT-2's tokenizer that follows each key of `successors` with its value."""
+    width = len(successors) + 2
+    config = transformers.GPT2Config(n_embd=width, n_head=1, n_layer=1, tie_word_embeddings=False)
+    model = transformers.GPT2LMHeadModel(config).requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.zero_()
+    model.transformer.ln_f.weight += 1
+    for feature, (token, successor) in enumerate(successors.items()):
+        model.transformer.wte.weight[token, feature] = 1
+        model.lm_head.weight[successor, feature] = 10
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(GPT2).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

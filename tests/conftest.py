@@ -1,0 +1,34 @@
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import checkpoints
+from servers import SMOL, Server
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return checkpoints.save(checkpoints.random_model(), tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def tiny_copy(tiny_folder, tmp_path):
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def tiny(tiny_folder):
+    with Server(tiny_folder) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smol():
+    with Server(SMOL) as server:
+        yield server

@@ -1,0 +1,147 @@
+"""Real servers, started through the command line."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import grpc
+import httpx2
+import psutil
+import pytest
+
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom.v1 import generation_pb2_grpc as pb_grpc
+
+LAUNCHER = str(Path(sys.executable).with_name("launcher"))
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+# Generous, because a deadline here only turns a hang into a failure.
+PATIENCE = 120
+
+
+def eventually(condition, seconds=PATIENCE):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def launcher(*arguments, env=None):
+    command = [LAUNCHER, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}))
+
+
+def refusal(call, *arguments, **keywords):
+    with pytest.raises(grpc.RpcError) as caught:
+        call(*arguments, **keywords)
+    return caught.value
+
+
+def request(prompt="", **fields):
+    if isinstance(prompt, str):
+        return pb.GenerateRequest(prompt=prompt, **fields)
+    return pb.GenerateRequest(prompt_token_ids=pb.TokenIds(ids=prompt), **fields)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    def __init__(self, model, *flags, env=None):
+        command = [LAUNCHER, "serve", "--json-output", "--port", "0", "--grpc-port", "0"]
+        command += [*(["--model-id", model] if model else []), *flags]
+        self.process = subprocess.Popen(
+            map(str, command), stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
+        )
+        self.lines = []
+        self._children = {}
+        self._reader = threading.Thread(target=lambda: self.lines.extend(self.process.stderr), daemon=True)
+        self._reader.start()
+
+    def __enter__(self):
+        try:
+            self.connect(self.log("Ready"))
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.close()
+
+    def connect(self, log):
+        self.address, self.url = log["grpc_address"], "http://" + log["http_address"]
+        self.channel = grpc.insecure_channel(self.address, [("grpc.max_receive_message_length", -1)])
+        self.stub = pb_grpc.TextGenerationStub(self.channel)
+        self.http = httpx2.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+
+    def close(self):
+        self.process.terminate()
+        self.process.wait(PATIENCE)
+        for child in filter(is_alive, self._children.values()):
+            child.kill()
+
+    @property
+    def children(self):
+        """The router and then the shards, including those that have ended."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self._children |= {child.pid: child for child in psutil.Process(self.process.pid).children()}
+        return list(dict(sorted(self._children.items())).values())
+
+    def logs(self, start=""):
+        return [log for log in map(json.loads, list(self.lines)) if log["message"].startswith(start)]
+
+    def log(self, start):
+        def arrived():
+            assert self.children is not None
+            ended = not self._reader.is_alive()
+            logs = self.logs(start)
+            assert logs or not ended, "".join(self.lines)
+            return logs
+
+        return eventually(arrived)[0]
+
+    def failure(self):
+        """Wait for the end, check that it was one plain message with no process left, and return the message."""
+        try:
+            eventually(lambda: self.children is not None and self.process.poll() is not None)
+            assert not any(map(is_alive, self.children))
+        finally:
+            self.close()
+        self._reader.join(PATIENCE)
+        errors = [log for log in self.logs() if log["level"] == "ERROR"]
+        assert self.process.returncode == 1, "".join(self.lines)
+        assert len(errors) == 1, "".join(self.lines)
+        assert "Traceback" not in "".join(self.lines)
+        return errors[0]["message"]
+
+    def generate(self, prompt="", **fields):
+        return self.stub.Generate(request(prompt, **fields), timeout=PATIENCE)
+
+    def stream(self, prompt="", **fields):
+        return self.stub.GenerateStream(request(prompt, **fields), timeout=PATIENCE)
+
+    def info(self):
+        return self.stub.Info(pb.InfoRequest(), timeout=PATIENCE)
+
+    def tokenize(self, text, **fields):
+        return list(self.stub.Tokenize(pb.TokenizeRequest(text=text, **fields), timeout=PATIENCE).token_ids)
+
+    def complete(self, **body):
+        return self.http.post("/v1/completions", json=body)
+
+
+def bits(response):
+    """All of a response that must be exact, as bytes."""
+    exact = pb.GenerateResponse(choices=response.choices, prompt_logprobs=response.prompt_logprobs)
+    return exact.SerializeToString(deterministic=True)

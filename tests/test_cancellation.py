@@ -1,0 +1,197 @@
+"""The real router on real sockets, over a fake shard that lets a test count steps and see the pool."""
+
+import asyncio
+import json
+import random
+from contextlib import asynccontextmanager
+
+import grpc
+from google.rpc import error_details_pb2
+from grpc_status import rpc_status
+
+import checkpoints
+import fake_shard
+from servers import PATIENCE, request
+from tokenloom.v1 import generation_pb2_grpc as pb_grpc
+from tokenloom_common.config import Deployment, Limits, Listen, TextSetup
+from tokenloom_router.engine import Engine
+from tokenloom_router.listeners import Listeners
+from tokenloom_router.scheduler.blocks import BlockPool
+from tokenloom_router.scheduler.scheduler import Scheduler
+from tokenloom_router.service import Service
+
+ENDLESS = 100_000
+
+
+class Router:
+    def __init__(self, places, max_connection_age):
+        self.shard, self.scheduler = fake_shard.FakeShard(), Scheduler(BlockPool(ENDLESS // 16), 64)
+        self.steps = 0
+        self.unpaused = asyncio.Event()
+        self.unpaused.set()
+        self.engine = Engine(self.scheduler, self._run_step)
+        self.listeners = Listeners(Listen("127.0.0.1", 0, 0, 1 << 20, max_connection_age))
+        text = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, 1, (), {}, ())
+        limits = Limits(ENDLESS - 1, ENDLESS, 64, ENDLESS, places)
+        deployment = Deployment("fake", "", "fake", "float32", "cpu", 1, "native", "", False, "", "", 1, limits, text)
+        self.service = Service(deployment, self.engine)
+
+    async def _run_step(self, step):
+        await asyncio.sleep(0.001)
+        await self.unpaused.wait()
+        self.steps += 1
+        return self.shard.run(step)
+
+    def stub(self, *options):
+        return pb_grpc.TextGenerationStub(grpc.aio.insecure_channel(self.listeners.bound.grpc_address, options))
+
+    async def post(self, **body):
+        reader, writer = await asyncio.open_connection(*self.listeners.bound.http_address.split(":"))
+        content = json.dumps(body)
+        writer.write(
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+        )
+        return reader, writer
+
+
+@asynccontextmanager
+async def running(places=256, max_connection_age=600):
+    router = Router(places, max_connection_age)
+    await router.listeners.open()
+    await router.listeners.offer(router.service)
+    loop = asyncio.create_task(router.engine.run())
+    try:
+        async with asyncio.timeout(PATIENCE):
+            yield router
+        assert not loop.done()
+    finally:
+        loop.cancel()
+        await router.listeners.close()
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.002)
+
+
+async def abandon(router, stub, way, prompt, leave):
+    """Start an endless request, and leave it in one of the ways that callers do."""
+    if way.startswith("http"):
+        _, writer = await router.post(prompt=prompt, max_tokens=ENDLESS - 100, stream=way == "http stream")
+        await leave()
+        writer.close()
+    elif way == "deadline":
+        call = stub.Generate(request(prompt), timeout=0.2)
+        await leave()
+        assert await call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+    else:
+        call = (stub.GenerateStream if way == "stream" else stub.Generate)(request(prompt))
+        await leave()
+        call.cancel()
+
+
+WAYS = ["unary", "stream", "deadline", "http", "http stream"]
+
+
+def test_200_requests_cancelled_at_random_moments_leave_nothing_behind():
+    async def scenario():
+        rng = random.Random(0)
+        async with running() as router:
+            stub, pool = router.stub(), router.scheduler.pool
+            leave = lambda: asyncio.sleep(rng.random() * 0.4)  # noqa: E731
+            await asyncio.gather(
+                *(abandon(router, stub, rng.choice(WAYS), [1] * rng.randint(1, 90), leave) for _ in range(200))
+            )
+            await until(lambda: router.scheduler.idle and not router.shard.sequences)
+            assert router.steps > 0
+            assert (pool.held, pool.free + pool.cached) == (0, pool.size)
+            assert len((await stub.Generate(request([1], n=256, max_new_tokens=1))).choices) == 256, "a place leaked"
+
+    asyncio.run(scenario())
+
+
+def test_work_stops_within_two_steps():
+    async def scenario(way):
+        async with running() as router:
+
+            async def leave():
+                await until(lambda: router.steps > 0)
+                router.unpaused.clear()
+
+            await abandon(router, router.stub(), way, [1], leave)
+            await until(lambda: router.scheduler.pool.held == 0)
+            before = router.steps
+            router.unpaused.set()
+            await until(lambda: router.scheduler.idle and not router.shard.sequences)
+            assert router.steps - before <= 2
+
+    for way in WAYS:
+        asyncio.run(scenario(way))
+
+
+def test_a_full_queue_refuses_without_waiting_for_a_step():
+    async def scenario():
+        async with running(places=3) as router:
+            router.unpaused.clear()
+            stub = router.stub()
+            held = stub.Generate(request([1], n=3, max_new_tokens=2))
+            await until(lambda: router.scheduler.pool.held)
+
+            call = stub.Generate(request([1]))
+            assert await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+            retry = error_details_pb2.RetryInfo()
+            assert (await rpc_status.aio.from_call(call)).details[0].Unpack(retry)
+            assert retry.retry_delay.seconds > 0
+            reader, writer = await router.post(prompt=[1])
+            head = await reader.readuntil(b"\r\n\r\n")
+            writer.close()
+            assert head.startswith(b"HTTP/1.1 429")
+            assert b"retry-after" in head
+
+            router.unpaused.set()
+            await held
+            assert (await stub.Generate(request([1], max_new_tokens=2))).choices
+
+    asyncio.run(scenario())
+
+
+def test_a_client_that_stops_reading_holds_up_no_one_and_loses_nothing():
+    async def scenario():
+        async with running() as router:
+            # A tiny window, so that the server's writes really block.
+            stalled = router.stub(("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024))
+            fields = {"n": 8, "max_new_tokens": 300, "logprobs": True}
+            stream = stalled.GenerateStream(request([1], **fields))
+            await until(lambda: router.steps >= 300)
+            whole = await router.stub().Generate(request([1], **fields))
+            assert "".join([message.text async for message in stream if message.index == 0]) == whole.text
+
+    asyncio.run(scenario())
+
+
+def test_a_client_that_pings_through_a_long_silent_call_completes():
+    async def scenario():
+        async with running() as router:
+            router.unpaused.clear()
+            stub = router.stub(("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0))
+            call = stub.Generate(request([1], max_new_tokens=1))
+            await asyncio.sleep(20)
+            router.unpaused.set()
+            assert (await call).choices
+
+    asyncio.run(scenario())
+
+
+def test_an_old_connection_is_retired_and_its_open_call_goes_on():
+    async def scenario():
+        async with running(max_connection_age=0.5) as router:
+            router.unpaused.clear()
+            channel = grpc.aio.insecure_channel(router.listeners.bound.grpc_address)
+            await channel.channel_ready()
+            call = pb_grpc.TextGenerationStub(channel).Generate(request([1], max_new_tokens=1))
+            await channel.wait_for_state_change(grpc.ChannelConnectivity.READY)
+            await asyncio.sleep(1)
+            router.unpaused.set()
+            assert (await call).choices
+
+    asyncio.run(scenario())

@@ -1,0 +1,110 @@
+"""A model that cannot be served ends in one message that names the cause. One that can is read as it was saved."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import checkpoints
+from checkpoints import edit_json
+from servers import Server, bits, launcher
+
+
+def edit_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "edited")
+    (folder / "edited").replace(folder / "model.safetensors")
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-100])
+
+
+def config(**changes):
+    return lambda folder: edit_json(folder / "config.json", **changes)
+
+
+def index_of(file):
+    return lambda folder: (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": file}}))
+
+
+NORM = "model.norm.weight"
+FAULTS = {
+    "the architecture 'mamba' is not supported": config(model_type="mamba"),
+    "quantization_config": config(quantization_config={"quant_method": "awq"}),
+    "hidden_act to 'mish'": config(hidden_act="mish"),
+    "rope_type to 'proportional'": config(rope_parameters={"rope_type": "proportional", "rope_theta": 10.0}),
+    "config.json is not valid": config(hidden_size="wide"),
+    "has shape [78, 131], but config.json implies [78, 130]": config(intermediate_size=130),
+    "config.json is missing": lambda folder: (folder / "config.json").unlink(),
+    "config.json cannot be read": lambda folder: truncate(folder / "config.json"),
+    "tokenizer.json is missing": lambda folder: (folder / "tokenizer.json").unlink(),
+    "tokenizer.json cannot be read": lambda folder: truncate(folder / "tokenizer.json"),
+    "holds no weights": lambda folder: (folder / "model.safetensors").unlink(),
+    "model.safetensors is damaged": lambda folder: truncate(folder / "model.safetensors"),
+    "model-00002.safetensors is missing": index_of("model-00002.safetensors"),
+    "names files beside it": index_of("../model.safetensors"),
+    "lacks the parameter lm_head.weight": lambda folder: edit_tensors(folder, lambda t: t.pop("lm_head.weight")),
+    "holds model.norm.bias": lambda folder: edit_tensors(
+        folder, lambda t: t.update({"model.norm.bias": torch.ones(78)})
+    ),
+    f"{NORM} is stored as I32": lambda folder: edit_tensors(folder, lambda t: t.update({NORM: t[NORM].int()})),
+}
+
+
+@pytest.mark.parametrize("message", FAULTS)
+def test_a_faulty_folder(tiny_copy, message):
+    FAULTS[message](tiny_copy)
+    assert message in Server(tiny_copy).failure()
+
+
+def test_too_little_memory(tiny_folder):
+    assert "too little memory" in Server(tiny_folder, "--max-batch-total-tokens", 2**31 - 1).failure()
+
+
+def test_the_index_decides_the_files_and_windows_json_is_read(tiny, tmp_path):
+    folder = checkpoints.save(checkpoints.random_model(), tmp_path / "a model", max_shard_size="200KB")
+    for stray in "consolidated.safetensors", "model.safetensors":
+        (folder / stray).write_text("not weights")
+    for name in "config.json", "generation_config.json":
+        (folder / name).write_text((folder / name).read_text(), encoding="utf-8-sig", newline="\r\n")
+    with Server(f"{folder}/") as server:
+        assert bits(server.generate("a", max_new_tokens=5, logprobs=True)) == bits(
+            tiny.generate("a", max_new_tokens=5, logprobs=True)
+        )
+
+
+@pytest.mark.parametrize("parts", [1, 2])
+def test_bin_weights_are_converted(tiny, tiny_copy, parts):
+    (tiny_copy / "model.safetensors").unlink()
+    state = checkpoints.random_model().state_dict()
+    files = {name: f"part-{index % 2}.bin" if parts == 2 else "pytorch_model.bin" for index, name in enumerate(state)}
+    for file in set(files.values()):
+        torch.save({name: state[name] for name in state if files[name] == file}, tiny_copy / file)
+    if parts == 2:
+        (tiny_copy / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    assert launcher("download-weights", tiny_copy).returncode == 0
+    assert len(list(tiny_copy.glob("*.safetensors"))) == parts
+    with Server(tiny_copy) as server:
+        assert bits(server.generate("a", max_new_tokens=5, logprobs=True)) == bits(
+            tiny.generate("a", max_new_tokens=5, logprobs=True)
+        )
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+def test_pickled_code_is_never_run(tiny_copy):
+    (tiny_copy / "model.safetensors").unlink()
+    torch.save({"weight": Trap(tiny_copy / "sprung")}, tiny_copy / "pytorch_model.bin")
+    result = launcher("download-weights", tiny_copy)
+    assert result.returncode == 1
+    assert "could run its code" in result.stderr
+    assert not (tiny_copy / "sprung").exists()

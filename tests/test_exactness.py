@@ -1,0 +1,147 @@
+"""A request's bits depend on the model, the request and its seed, and on nothing else.
+
+Every request feature belongs in `probes`, and every way of running a server in `SETUPS`.
+"""
+
+import random
+
+import pytest
+import torch
+
+import checkpoints
+from servers import PATIENCE, SMOL, Server, bits, request
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_server.ops.kernel_paths import supported_paths
+
+
+def probes():
+    ids = random.Random(0).choices(range(3, 300), k=270)
+    common = {"top_logprobs": 3, "ignore_eos": True, "seed": 7}
+    return [
+        request(ids, max_new_tokens=6, **common),
+        request(ids[:45], max_new_tokens=6, prompt_logprobs=True, **common),
+        request("Grüße aus 北京 😀", max_new_tokens=24, temperature=1.4, top_p=0.95, top_k=90, n=2, **common),
+        request(
+            ids[:33],
+            max_new_tokens=30,
+            min_new_tokens=25,
+            min_p=0.01,
+            typical_p=0.9,
+            repetition_penalty=1.3,
+            frequency_penalty=0.4,
+            presence_penalty=0.2,
+            logit_bias={40: 3.0},
+            bad_words=["the", "a b"],
+            stop=["e"],
+            stop_token_ids=[41],
+            **common,
+        ),
+    ]
+
+
+def alone(server):
+    return [server.stub.Generate(probe, timeout=PATIENCE) for probe in probes()]
+
+
+def in_a_crowd(server, crowd=32):
+    """The probes come last, so they are the first to be preempted."""
+    rng = random.Random(1)
+    others = [
+        request(rng.choices(range(3, 300), k=rng.randint(1, 14)), max_new_tokens=rng.randint(1, 24), temperature=1)
+        for _ in range(crowd)
+    ]
+    batch = pb.GenerateBatchRequest(requests=others + probes())
+    return server.stub.GenerateBatch(batch, timeout=300).responses[crowd:]
+
+
+@pytest.fixture(scope="module")
+def undisturbed():
+    with Server(SMOL) as server:
+        responses = alone(server)
+        assert responses[0].details.cached_tokens == 0
+        return responses
+
+
+def assert_same(responses, expected):
+    assert [bits(response) for response in responses] == [bits(response) for response in expected]
+    assert responses[0].details.fingerprint == expected[0].details.fingerprint
+
+
+SETUPS = {
+    "as it is": [],
+    "one thread": ["--threads", 1],
+    "more threads than cores": ["--threads", 5],
+    "chunks of 1": ["--max-batch-prefill-tokens", 1],
+    "chunks of 23": ["--max-batch-prefill-tokens", 23],
+    "a small pool": ["--max-batch-total-tokens", 288],
+    **{f"{count} shards": ["--num-shard", count] for count in (2, 3, 4)},
+    **{f"{count} shards over gloo": ["--num-shard", count, "--no-shared-memory"] for count in (2, 3, 4)},
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS)
+def test_a_real_model_among_32_others(setup, undisturbed):
+    with Server(SMOL, *SETUPS[setup]) as server:
+        assert_same(in_a_crowd(server), undisturbed)
+        assert ("shared_memory" in server.info().features) == setup.endswith("shards")
+
+
+def test_on_a_prefix_hit(smol, undisturbed):
+    alone(smol)
+    responses = alone(smol)
+    assert responses[0].details.cached_tokens == 256
+    assert_same(responses, undisturbed)
+
+
+def test_after_preemption(smol):
+    """All eight start at once, and together they need over five times the pool."""
+    fields = {
+        "max_new_tokens": 150,
+        "temperature": 1.2,
+        "repetition_penalty": 1.1,
+        "ignore_eos": True,
+        "logprobs": True,
+    }
+    batch = pb.GenerateBatchRequest(requests=[request([100 + seed] * 20, seed=seed, **fields) for seed in range(8)])
+    with Server(SMOL, "--max-batch-total-tokens", 256, "--num-shard", 2) as server:
+        squeezed = server.stub.GenerateBatch(batch, timeout=300).responses
+    first_end = squeezed[0].details.generation_time.ToNanoseconds()
+    assert all(response.details.queue_time.ToNanoseconds() < first_end for response in squeezed)
+    assert_same(squeezed, smol.stub.GenerateBatch(batch, timeout=300).responses)
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "path"),
+    [("llama", torch.bfloat16, path) for path in supported_paths()]
+    + [("gpt2", torch.float16, supported_paths()[0]), ("gpt2", torch.float32, "portable")],
+    ids=str,
+)
+def test_awkward_sizes_on_each_path_and_dtype(family, dtype, path, tmp_path):
+    folder = checkpoints.save(checkpoints.random_model(family).to(dtype), tmp_path)
+    with Server(folder, "--kernel-path", path) as server:
+        expected = alone(server)
+        assert (server.info().kernel_path, f"torch.{server.info().dtype}") == (path, str(dtype))
+    squeezed = "--num-shard", 3, "--threads", 2, "--max-batch-prefill-tokens", 19, "--max-batch-total-tokens", 288
+    with Server(folder, "--kernel-path", path, *squeezed) as server:
+        assert_same(in_a_crowd(server), expected)
+
+
+def test_the_fingerprint_follows_what_decides_the_bits(tiny, tiny_copy):
+    def fingerprint(*flags):
+        with Server(tiny_copy, *flags) as server:
+            return server.info().fingerprint
+
+    assert fingerprint() == tiny.info().fingerprint
+    assert fingerprint("--dtype", "bfloat16") != tiny.info().fingerprint
+    weights = tiny_copy / "model.safetensors"
+    content = bytearray(weights.read_bytes())
+    content[-4] ^= 1
+    weights.write_bytes(content)
+    assert fingerprint() != tiny.info().fingerprint
+
+
+def test_each_of_two_ranks_holds_little_more_than_half():
+    with Server(SMOL, "--num-shard", 2) as server:
+        shares = [log["weight_bytes"] / log["model_bytes"] for log in server.logs("Holding")]
+    assert len(shares) == 2
+    assert all(0.5 <= share <= 0.7 for share in shares)

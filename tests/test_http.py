@@ -1,0 +1,136 @@
+"""GET /health and POST /v1/completions."""
+
+import json
+
+import pytest
+
+
+def events(server, **body):
+    response = server.complete(stream=True, **body)
+    assert response.headers["content-type"].startswith("text/event-stream")
+    *chunks, done = (event.removeprefix("data: ") for event in response.text.strip().split("\n\n"))
+    assert done == "[DONE]"
+    return list(map(json.loads, chunks))
+
+
+def test_health(tiny):
+    assert tiny.http.get("/health").status_code == 200
+
+
+def test_a_seeded_request_gives_the_text_that_grpc_gives(tiny):
+    common = {"seed": 5, "n": 2, "top_p": 0.9, "frequency_penalty": 0.5, "ignore_eos": True}
+    reply = tiny.complete(prompt="Some words", logit_bias={"270": 4}, **common).json()
+    response = tiny.generate("Some words", max_new_tokens=16, logit_bias={270: 4}, **common)
+    assert [choice["text"] for choice in reply["choices"]] == [choice.text for choice in response.choices]
+    assert [choice["finish_reason"] for choice in reply["choices"]] == ["length"] * 2
+    assert (reply["object"], reply["system_fingerprint"]) == ("text_completion", response.details.fingerprint)
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (
+        response.details.prompt_tokens,
+        32,
+    )
+
+
+def test_the_stream_joins_to_the_whole_reply_and_ends_with_usage(tiny):
+    body = {
+        "prompt": [[5, 6, 7], [8]],
+        "n": 2,
+        "seed": 1,
+        "echo": True,
+        "logprobs": 2,
+        "max_tokens": 5,
+        "ignore_eos": True,
+    }
+    whole = tiny.complete(**body).json()
+    *chunks, last = events(tiny, stream_options={"include_usage": True}, **body)
+    assert (last["choices"], last["usage"]["total_tokens"]) == ([], 24)
+    assert [choice["index"] for choice in whole["choices"]] == [0, 1, 2, 3]
+    for choice in whole["choices"]:
+        parts = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == choice["index"]]
+        assert "".join(part["text"] for part in parts) == choice["text"]
+        assert [part["finish_reason"] for part in parts] == [None] * 4 + ["length"]
+        for key, values in choice["logprobs"].items():
+            assert [value for part in parts for value in part["logprobs"][key]] == values
+
+
+def test_echo_scores_a_prompt_as_evaluation_harnesses_expect(smol):
+    prompt = "The capital of France is Paris"
+    (choice,) = smol.complete(prompt=prompt, echo=True, logprobs=1, max_tokens=0).json()["choices"]
+    logprobs = choice["logprobs"]
+    assert choice["text"] == "".join(logprobs["tokens"]) == prompt
+    assert logprobs["text_offset"] == [0, 3, 11, 14, 21, 24]
+    assert (logprobs["token_logprobs"][0], logprobs["top_logprobs"][0]) == (None, None)
+    assert logprobs["top_logprobs"][-1] == {" Paris": logprobs["token_logprobs"][-1]}
+
+
+@pytest.mark.parametrize("stop", [".", ["nothing", "."]])
+def test_stop(smol, stop):
+    (choice,) = smol.complete(prompt="The capital of France is", temperature=0, stop=stop).json()["choices"]
+    assert (choice["text"], choice["finish_reason"], choice["logprobs"]) == (" Paris", "stop", None)
+
+
+def test_what_clients_really_send_is_accepted(tiny):
+    plain = {"prompt": "é", "temperature": 0, "max_tokens": 4}
+    padded = plain | {
+        "stop": None,
+        "seed": -1,
+        "logprobs": None,
+        "suffix": None,
+        "best_of": 1,
+        "user": "x",
+        "top_k": -1,
+    }
+    bodies = [json.dumps(padded).encode(), json.dumps(plain, ensure_ascii=False, indent=1).encode("utf-8-sig")]
+    for body in bodies:
+        assert (
+            tiny.http.post("/v1/completions", content=body).json()["choices"]
+            == tiny.complete(**plain).json()["choices"]
+        )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"max_tokens": 9999}, "max_tokens"),
+        ({"max_tokens": "many"}, "max_tokens"),
+        ({"prompt": [401]}, "prompt"),
+        ({"prompt": [10**30]}, "prompt"),
+        ({"prompt": [1, "a"]}, "prompt"),
+        ({"prompt": "\ud800"}, "prompt"),
+        ({"prompt": ["a"] * 129}, "prompt"),
+        ({"temperature": float("nan")}, "temperature"),
+        ({"logprobs": 99}, "logprobs"),
+        ({"logit_bias": {"the": 1}}, "logit_bias"),
+        ({"seed": 2**64}, "seed"),
+        ({"n": 10**400}, "n"),
+        ({"top_k": -(10**400)}, "top_k"),
+        ({"suffix": "x"}, "suffix"),
+        ({"\ud800": 1}, "\\ud800"),
+        ({"best_of": 3}, "best_of"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_bad_field_is_a_400_that_names_it(tiny, body, param, stream):
+    response = tiny.http.post("/v1/completions", content=json.dumps(body | {"stream": stream}))
+    error = response.json()["error"]
+    assert (response.status_code, error["param"], error["type"]) == (400, param, "invalid_request_error")
+    assert error["message"].startswith(param)
+
+
+@pytest.mark.parametrize(
+    ("content", "status"),
+    [
+        (b"", 400),
+        (b"{", 400),
+        (b"[]", 400),
+        (b"\xff", 400),
+        (b"[" * 100_000, 400),
+        (b" " * (5 << 20), 413),
+        (b'{"model": "x"}', 404),
+    ],
+    ids=lambda value: ascii(value)[:20],
+)
+def test_a_bad_body_gets_an_error_in_openais_shape(tiny, content, status):
+    response = tiny.http.post("/v1/completions", content=content)
+    assert response.status_code == status
+    assert response.json()["error"]["message"]

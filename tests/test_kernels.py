@@ -1,0 +1,163 @@
+"""Each native path that this machine can run, against the torch backend and against itself."""
+
+import math
+import random
+
+import pytest
+import torch
+
+from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_server.exchange import Exchange
+from tokenloom_server.ops.interface import Attention, Norm, Span
+from tokenloom_server.ops.kernel_paths import supported_paths
+from tokenloom_server.ops.native import NativeBackend
+from tokenloom_server.ops.reference import TorchBackend
+
+pytestmark = [
+    pytest.mark.parametrize("path", supported_paths()),
+    pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str),
+]
+REFERENCE = TorchBackend(torch.float32)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def native(path, dtype, threads=2):
+    return NativeBackend(path, dtype, threads, spin=False)
+
+
+def buffer(backend, values, dtype):
+    return Exchange(backend).buffer(*values.shape, dtype).copy_(values)
+
+
+def linear(backend, x, weight, bias=None, gated=False, activation=None, onto=None, out_dtype=torch.float32):
+    shape = len(x), len(weight) // (1 + gated)
+    out = buffer(backend, torch.zeros(shape) if onto is None else onto, out_dtype)
+    program, matrix = backend.program(), backend.matrix(weight.to(backend.dtype), bias, gated)
+    program.linear(buffer(backend, x, backend.operand_dtype), matrix, out, activation, onto is not None)
+    program.run([0] * len(x))
+    return out.clone()
+
+
+@pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "relu"])
+def test_linear_matches_torch(path, dtype, activation):
+    for rows, depth, outputs, gated in (1, 1, 1, False), (7, 33, 75, True), (101, 2307, 70, False), (13, 64, 128, True):
+        # Values that every dtype holds exactly, so that the tolerance is fp32's in all of them.
+        x = torch.randn(rows, depth).bfloat16().float()
+        weight = (torch.randn(outputs * (1 + gated), depth) * 2 / math.sqrt(depth)).to(dtype)
+        arguments = x, weight, torch.randn(len(weight)), gated, activation, torch.randn(rows, outputs)
+        torch.testing.assert_close(
+            linear(native(path, dtype), *arguments), linear(REFERENCE, *arguments), atol=1e-4, rtol=1e-5
+        )
+
+
+def test_a_linear_output_has_the_same_bits_in_any_batch_split_and_pool(path, dtype):
+    x, weight = torch.randn(203, 2307), torch.randn(150, 2307) / 40
+    backend = native(path, dtype, threads=3)
+    options = {"activation": "silu", "out_dtype": backend.operand_dtype}
+    whole = linear(backend, x, weight, **options)
+    for rows, columns in (slice(0, 1), slice(0, 150)), (slice(198, 203), slice(7, 72)), (slice(3, 35), slice(149, 150)):
+        assert linear(native(path, dtype, threads=1), x[rows], weight[columns], **options).equal(whole[rows, columns])
+
+
+def test_every_stored_value_is_read_exactly(path, dtype):
+    table = (
+        torch.arange(-(2**15), 2**15)
+        .short()
+        .view(dtype if dtype != torch.float32 else torch.bfloat16)
+        .to(dtype)
+        .view(128, -1)
+    )
+    backend = native(path, dtype)
+    program, out = backend.program(), buffer(backend, torch.zeros(table.shape), torch.float32)
+    program.embed(backend.matrix(table), out)
+    program.run(list(range(128)))
+    torch.testing.assert_close(out, table.float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_narrowing_rounds_as_torch_does(path, dtype):
+    ties = [1 + 2.0**-bits * odd for bits in (8, 11) for odd in (1, 3)]
+    edges = torch.tensor([*ties, 65504, 65519, 65520, 1e30, 2**-24, 2**-25, 0, math.inf, math.nan])
+    values = torch.cat([edges, -edges, torch.randn(4000) * torch.logspace(-9, 6, 4000)])
+    backend = native(path, dtype)
+    program, out = backend.program(), buffer(backend, torch.zeros(1, len(values)), dtype)
+    program.norm(buffer(backend, torch.ones(out.shape), torch.float32), Norm(values, None, 0, centered=False), out)
+    program.run([0])
+    torch.testing.assert_close(out[0], values.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+def test_norm_matches_torch(path, dtype, centered):
+    x, norm = torch.randn(20, 75) * 3 + 5, Norm(torch.randn(75), torch.randn(75) if centered else None, 0.1, centered)
+    outputs = []
+    for backend in native(path, dtype), REFERENCE:
+        program, out = backend.program(), buffer(backend, x, torch.float32)
+        program.norm(buffer(backend, x, torch.float32), norm, out)
+        program.run([0] * len(x))
+        outputs.append(out)
+    torch.testing.assert_close(*outputs)
+
+
+def attend(backend, qkv, shape, chunk):
+    """One sequence, `chunk` tokens at a time, in scattered blocks of a cache that starts full of NaN."""
+    heads, kv_heads, head_dim, group, first_head = shape
+    blocks = random.Random(chunk).sample(range(50), 50)
+    cache = backend.kv_cache(len(blocks), kv_heads, head_dim).fill_(math.nan)
+    angles = torch.outer(torch.arange(len(qkv)), torch.logspace(0, -3, head_dim // 2))
+    layer = Attention(
+        cache, torch.cat([angles.cos(), angles.sin()], 1), heads, head_dim, group, first_head, head_dim**-0.5
+    )
+    x = buffer(backend, qkv, torch.float32)
+    out = buffer(backend, torch.zeros(len(qkv), heads * head_dim), backend.operand_dtype)
+    program = backend.program()
+    program.attention(x, layer, out)
+    outputs = []
+    for start in range(0, len(qkv), chunk):
+        rows = qkv[start : start + chunk]
+        x[: len(rows)] = rows
+        program.run([0] * len(rows), [Span(start, len(rows), blocks)])
+        outputs.append(out[: len(rows)].to(torch.float32, copy=True))
+    return torch.cat(outputs)
+
+
+# Heads, KV heads, head size, group, and the first head's place in its group.
+@pytest.mark.parametrize("shape", [(6, 2, 64, 3, 0), (3, 2, 22, 3, 2), (2, 2, 80, 1, 0), (8, 1, 128, 8, 0)], ids=str)
+def test_attention_matches_torch_and_keeps_its_bits_in_any_chunks(path, dtype, shape):
+    qkv = torch.randn(531, (shape[0] + 2 * shape[1]) * shape[2])
+    whole = attend(native(path, dtype), qkv, shape, len(qkv))
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(whole, attend(REFERENCE, qkv, shape, len(qkv)), atol=tolerance, rtol=0)
+    for chunk in 1, 7, 250:
+        assert attend(native(path, dtype, threads=1), qkv, shape, chunk).equal(whole)
+
+
+def test_a_non_finite_token_reaches_no_earlier_block(path, dtype):
+    shape, qkv = (3, 1, 16, 3, 0), torch.randn(40, 80)
+    clean = attend(native(path, dtype), qkv, shape, 40)
+    qkv[BLOCK_TOKENS] = math.nan
+    poisoned = attend(native(path, dtype), qkv, shape, 40)
+    assert poisoned[:BLOCK_TOKENS].equal(clean[:BLOCK_TOKENS])
+    assert poisoned[BLOCK_TOKENS:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("ids", "span", "message"),
+    [
+        ([0], Span(0, 1, [2]), "outside the KV cache"),
+        ([0], Span(16, 1, [0]), "outside its blocks"),
+        ([0, 0], Span(0, 1, [0]), "do not cover"),
+        ([0] * 5, Span(0, 5, [0]), "does not fit"),
+        ([3], Span(0, 1, [0]), "outside the embedding table"),
+    ],
+)
+def test_a_step_outside_its_memory_is_refused(path, dtype, ids, span, message):
+    backend = native(path, dtype)
+    program, qkv = backend.program(), buffer(backend, torch.zeros(4, 48), torch.float32)
+    program.embed(backend.matrix(torch.zeros(3, 48, dtype=dtype)), qkv)
+    out = buffer(backend, torch.zeros(4, 16), backend.operand_dtype)
+    program.attention(qkv, Attention(backend.kv_cache(2, 1, 16), None, 1, 16, 1, 0, 1.0), out)
+    with pytest.raises(ValueError, match=message):
+        program.run(ids, [span])

@@ -1,0 +1,195 @@
+"""The real scheduler, against a fake shard."""
+
+import itertools
+import subprocess
+import sys
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fake_shard
+from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_router.errors import GenerationError
+from tokenloom_router.request import Request
+from tokenloom_router.scheduler.blocks import BlockPool
+from tokenloom_router.scheduler.scheduler import Scheduler
+from tokenloom_router.scheduler.sequence import Finish, Sequence
+
+
+class Simulation:
+    def __init__(self, blocks, budget):
+        self.scheduler, self.shard, self.budget = Scheduler(BlockPool(blocks), budget), fake_shard.FakeShard(), budget
+        self.sequences, self.open, self.steps = [], {}, []
+        self._ids = itertools.count(1)
+
+    def add(self, prompt, max_new_tokens, **fields):
+        request = Request(prompt, max_new_tokens, **fields)
+        added = [Sequence(next(self._ids), request, choice) for choice in range(request.n)]
+        for sequence in added:
+            self.scheduler.add(sequence)
+            self.sequences.append(sequence)
+            self.open[sequence.id] = sequence
+        return added
+
+    def cancel(self, index):
+        if self.open:
+            self.scheduler.release(self.open.pop(list(self.open)[index % len(self.open)]))
+
+    def step(self, cancel_meanwhile=None):
+        step = self.scheduler.plan()
+        self.steps.append(step)
+        planned = {span.sequence for span in step.spans}
+        assert planned <= self.open.keys(), "an ended sequence is still computed"
+        assert not self.open or min(self.open) in planned, "the oldest is held up"
+        assert min(self.open, default=0) not in step.drop or min(self.open) in {a.sequence for a in step.admit}
+        assert sum(len(span.tokens) for span in step.spans if len(span.tokens) > 1) <= self.budget
+        if cancel_meanwhile is not None:
+            self.cancel(cancel_meanwhile)
+        for sequence, update in self.scheduler.commit(step, self.shard.run(step)):
+            if update.finish:
+                del self.open[sequence.id]
+                check_output(sequence, update.finish)
+        pool = self.scheduler.pool
+        assert pool.free + pool.cached + pool.held == pool.size
+        assert pool.held == len({block for sequence in self.open.values() for block in sequence.blocks})
+
+    def drain(self):
+        for _ in range(20_000):
+            if self.scheduler.idle:
+                break
+            self.step()
+        assert not self.open
+        assert not self.shard.sequences
+        assert self.scheduler.pool.held == 0
+
+    def computed_tokens(self):
+        return sum(len(span.tokens) for step in self.steps for span in step.spans)
+
+
+def check_output(sequence, finish):
+    request = sequence.request
+    tokens, reason = list(request.prompt), Finish.LENGTH
+    while len(tokens) < len(request.prompt) + request.max_new_tokens and reason is Finish.LENGTH:
+        tokens.append(fake_shard.next_token(tokens, sequence.choice))
+        reason = Finish.EOS_TOKEN if tokens[-1] in request.eos_token_ids else reason
+    assert (sequence.tokens, finish) == (tokens, reason)
+    if request.prompt_logprobs and sequence.choice == 0:
+        expected = [None] + [fake_shard.logprob(tokens[:at]) for at in range(1, len(request.prompt))]
+        assert [(token.id, token.logprob) for token in sequence.scored] == list(zip(tokens, expected, strict=False))
+
+
+# Few distinct prefixes, so that prompts often share blocks.
+prompts = st.builds(
+    lambda token, length, tail: [token] * length + tail,
+    st.integers(0, 1),
+    st.integers(0, 50),
+    st.lists(st.integers(0, 2), min_size=1, max_size=14),
+)
+arrivals = st.fixed_dictionaries(
+    {
+        "prompt": prompts,
+        "max_new_tokens": st.integers(0, 32),
+        "n": st.integers(1, 3),
+        "prompt_logprobs": st.booleans(),
+        "eos_token_ids": st.sampled_from([frozenset(), frozenset({7})]),
+    }
+)
+moves = st.one_of(
+    st.tuples(st.just("add"), arrivals),
+    st.tuples(st.just("run"), st.integers(1, 12)),
+    st.tuples(st.sampled_from(["cancel", "cancel in mid-step"]), st.integers(0, 9)),
+)
+
+
+@settings(max_examples=300)
+@given(st.integers(6, 20), st.integers(1, 80), st.lists(moves, min_size=5, max_size=40))
+def test_output_is_the_undisturbed_one_whatever_happens_around_it(blocks, budget, script):
+    simulation = Simulation(blocks, budget)
+    for move, value in script:
+        if move == "add":
+            simulation.add(**value)
+        elif move == "run":
+            for _ in range(value):
+                simulation.step()
+        elif move == "cancel":
+            simulation.cancel(value)
+        else:
+            simulation.step(cancel_meanwhile=value)
+    simulation.drain()
+
+
+def test_requests_that_each_need_most_of_the_pool_all_finish():
+    simulation = Simulation(256 // BLOCK_TOKENS, 64)
+    for index in range(8):
+        simulation.add([index] * 20, 150)
+    simulation.drain()
+    assert sum(len(step.admit) for step in simulation.steps) > 8, "nothing was preempted"
+    assert [sequence.generated for sequence in simulation.sequences] == [150] * 8
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    simulation = Simulation(100, 50)
+    for index in range(6):
+        simulation.add([1] * 160 + [index + 2] * 5, 1)
+    simulation.drain()
+    assert simulation.computed_tokens() == 160 + 6 * 5
+    assert [sequence.cached_tokens for sequence in simulation.sequences] == [0] + [160] * 5
+
+
+def test_choices_share_their_prompts_blocks():
+    simulation = Simulation(100, 500)
+    simulation.add([1] * 100, 5, n=4)
+    simulation.step()
+    assert simulation.scheduler.pool.held == 100 // BLOCK_TOKENS + 4
+
+
+def test_equal_blocks_after_different_prefixes_are_not_shared():
+    simulation = Simulation(100, 500)
+    simulation.add([1] * 16 + [3] * 17, 2)
+    (second,) = simulation.add([2] * 16 + [3] * 17, 2)
+    simulation.drain()
+    assert second.cached_tokens == 0
+
+
+def test_the_cache_gives_up_the_oldest_ends_first():
+    simulation = Simulation(8, 500)
+    for token, length in (1, 65), (2, 81), (1, 65):
+        (last,) = simulation.add([token] * length, 1)
+        simulation.drain()
+    assert last.cached_tokens == 2 * BLOCK_TOKENS
+
+
+def test_streams_keep_decoding_while_a_long_prompt_is_computed():
+    simulation = Simulation(100, 16)
+    (stream,) = simulation.add([1], 50)
+    simulation.step()
+    (long,) = simulation.add([2] * 400, 1)
+    for _ in range(10):
+        simulation.step()
+    assert (stream.generated, long.computed) == (11, 160)
+
+
+def test_an_error_ends_its_own_sequence_only():
+    simulation = Simulation(10, 100)
+    (bad,), (good,) = simulation.add([1], 5), simulation.add([2], 5)
+    step = simulation.scheduler.plan()
+    result = simulation.shard.run(step)
+    result.spans[0].error = "not finite"
+    events = dict(simulation.scheduler.commit(step, result))
+    assert isinstance(events[bad], GenerationError)
+    del simulation.open[bad.id]
+    simulation.drain()
+    assert good.generated == 5
+
+
+def test_layers_import_only_what_they_should():
+    def imported(module):
+        code = f"import sys, {module}; print(*sys.modules)"
+        return set(
+            subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+        )
+
+    assert not imported("tokenloom_router.scheduler.scheduler") & {"torch", "asyncio", "grpc"}
+    assert not imported("tokenloom_router.__main__") & {"torch", "transformers", "tokenloom_server"}
+    assert not imported("tokenloom_server.__main__") & {"transformers", "tokenloom_router"}
+    assert "torch" not in imported("tokenloom_cli.serve")
