@@ -20,7 +20,7 @@ serve: install
 	MODEL_ID="$${MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}" exec $(BIN)/launcher serve $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,7 +6,6 @@ import sys
 from pathlib import Path
 
 import typer.main
-
 from tokenloom_launcher import app
 
 ROOT = Path(__file__).parents[1]

@@ -90,11 +90,18 @@ def _from_hub(
     except errors.RemoteEntryNotFoundError:
         raise FatalError(f"{repo} on the Hub lacks {_CONFIG}, or a file that its index lists") from None
     except (OSError, httpx2.HTTPError) as error:
-        cause = one_line(error.__cause__ or error)
+        cause = _explain(error.__cause__ or error)
         if cached and checkpoint.is_complete(cached):
             logger.warning(f"Keeping the cached commit of {repo}, since it cannot be updated: {cause}")
             return cached
         raise FatalError(f"{repo} is no folder here, and cannot be downloaded: {cause}") from None
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, httpx2.HTTPStatusError | errors.HfHubHTTPError):
+        hint = "; check the name and HF_TOKEN" if error.response.is_client_error else ""
+        return f"the Hub answered {error.response.status_code} {error.response.reason_phrase}{hint}"
+    return one_line(error)
 
 
 def _download(

@@ -64,9 +64,9 @@ struct Linear {
   bool add;
 
   const int64_t steps = matrix.padded_depth() / kPack;
-  const int64_t chunk_steps = ceil_div(steps, ceil_div(steps* kStepBytes, kChunkBytes));
-  const int64_t runs = ceil_div(rows, kTileRows* kRunTiles);  // For each panel.
-  const int64_t run_tiles = ceil_div(rows, kTileRows* runs);
+  const int64_t chunk_steps = ceil_div(steps, ceil_div(steps, kChunkBytes / kStepBytes));
+  const int64_t runs = ceil_div(ceil_div(rows, kTileRows), kRunTiles);  // For each panel.
+  const int64_t run_tiles = ceil_div(ceil_div(rows, kTileRows), runs);
   const int64_t tiles = runs * run_tiles;
 
   // Rows are spread evenly over the tiles, since a tile of one or two rows wastes its loads.

@@ -147,7 +147,8 @@ int32_t choose(float* logits, float* weights, int64_t size, const Draw& draw) {
   if (peak == -kInfinity) return -1;
   if (draw.sampling->temperature == 0) return std::find(logits, logits + size, peak) - logits;
 
-  const float scale = std::min<double>(kLog2E / draw.sampling->temperature, kLargest);
+  // Neither zero nor infinite, since it multiplies both zero and a banned token's infinity.
+  const float scale = std::clamp<double>(kLog2E / draw.sampling->temperature, 1e-30, kLargest);
   for (int64_t at = 0; at < size; at += kLanes) {
     const Vec exponent = (load(logits + at) - peak) * scale;
     store(logits + at, exponent);

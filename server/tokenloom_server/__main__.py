@@ -1,5 +1,6 @@
 """A shard process. The launcher starts it."""
 
+import ctypes
 import gc
 import math
 from datetime import timedelta
@@ -38,6 +39,7 @@ def main(launcher: Launcher) -> None:
     if config.shards > 1:
         _join_ranks(config)
     runner.warm_up()
+    ctypes.CDLL(None).malloc_trim(0)  # Loading leaves hundreds of megabytes of freed heap behind.
     gc.freeze()  # A full collection would otherwise walk torch's objects in the middle of a step.
 
     service = ShardService(runner, config.rank)
