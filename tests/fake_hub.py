@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
@@ -31,15 +32,14 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         name = path.rpartition("/")[2]
         hub.requests.append((self.command, name, self.headers["Range"]))
-        if f"/{REPO}/" not in path:
+        revision = re.search(r"/(?:revision|resolve)/([^/]+)", path)
+        if f"/{REPO}/" not in path + "/":
             self._reply(404, b"", {"X-Error-Code": "RepoNotFound"})
-        elif "/tree/" in path:
-            entries = [
-                {"type": "file", "path": name, "size": len(body), "oid": "0"} for name, body in hub.files.items()
-            ]
-            self._reply(200, json.dumps(entries).encode(), {})
-        elif path.split("/")[-2] not in ("main", hub.commit):
+        elif revision and revision[1] not in ("main", hub.commit):
             self._reply(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif path.startswith("/api/models/"):
+            info = {"id": REPO, "sha": hub.commit, "siblings": [{"rfilename": name} for name in hub.files]}
+            self._reply(200, json.dumps(info).encode(), {})
         elif name not in hub.files:
             self._reply(404, b"", {"X-Error-Code": "EntryNotFound"})
         else:

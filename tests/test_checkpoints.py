@@ -2,13 +2,14 @@
 
 import json
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 import checkpoints
 from checkpoints import edit_json
-from servers import Server, bits, launcher
+from servers import LAUNCHER, Server, bits, eventually, is_alive, launcher
 
 
 def edit_tensors(folder, change):
@@ -91,6 +92,16 @@ def test_bin_weights_are_converted(tiny, tiny_copy, parts):
         assert bits(server.generate("a", max_new_tokens=5, logprobs=True)) == bits(
             tiny.generate("a", max_new_tokens=5, logprobs=True)
         )
+
+
+def test_the_converter_ends_with_a_killed_launcher(tiny_copy):
+    (tiny_copy / "model.safetensors").unlink()
+    torch.save(checkpoints.random_model().state_dict(), tiny_copy / "pytorch_model.bin")
+    with psutil.Popen([LAUNCHER, "download-weights", tiny_copy]) as process:
+        (converter,) = eventually(process.children)
+        process.kill()
+    eventually(lambda: not is_alive(converter))
+    assert not (tiny_copy / "model.safetensors").exists()
 
 
 class Trap:

@@ -29,6 +29,7 @@ def test_a_character_split_over_tokens_appears_whole():
 
 def test_a_character_that_the_prompt_began_is_finished_without_prompt_text():
     assert deltas(GPT2, [222], prompt=[15496, 30325]) == ["😀"]
+    assert deltas(GPT2, [995], prompt=[15496, 30325]) == [" world"]
 
 
 def test_invalid_bytes_flow_and_are_not_held():

@@ -133,6 +133,7 @@ def test_the_fingerprint_follows_what_decides_the_bits(tiny, tiny_copy):
 
     assert fingerprint() == tiny.info().fingerprint
     assert fingerprint("--dtype", "bfloat16") != tiny.info().fingerprint
+    assert fingerprint("--default-stop", "a") != tiny.info().fingerprint
     weights = tiny_copy / "model.safetensors"
     content = bytearray(weights.read_bytes())
     content[-4] ^= 1

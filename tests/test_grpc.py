@@ -226,6 +226,7 @@ BAD = [
     ({"stop": [""]}, "stop", "from 1 to 256 characters"),
     ({"stop": ["a"] * 65}, "stop", "at most 64"),
     ({"stop_token_ids": [999]}, "stop_token_ids", "from 0 to 400"),
+    ({"bad_words": [chr(0x4E00 + index) * 256 for index in range(9)]}, "bad_words", "from 0 to 4096 tokens"),
     ({"n": 0}, "n", "from 1 to 128"),
     ({"top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
     ({"truncate": 0}, "truncate", "from 1 to 639"),

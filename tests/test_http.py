@@ -1,8 +1,12 @@
 """GET /health and POST /v1/completions."""
 
 import json
+import socket
+from contextlib import ExitStack
 
 import pytest
+
+from servers import eventually
 
 
 def events(server, **body):
@@ -28,6 +32,24 @@ def test_a_seeded_request_gives_the_text_that_grpc_gives(tiny):
         response.details.prompt_tokens,
         32,
     )
+
+
+def test_the_reported_seed_repeats_the_reply(tiny):
+    (choice,) = tiny.complete(prompt="a", ignore_eos=True).json()["choices"]
+    assert tiny.complete(prompt="a", ignore_eos=True, seed=choice["seed"]).json()["choices"] == [choice]
+
+
+def test_stalled_large_uploads_are_bounded_and_small_requests_pass_them(tiny):
+    large = {"prompt": "a", "max_tokens": 1, "user": "x" * 100_000}
+    with ExitStack() as stack:
+        for _ in range(32):
+            stalled = stack.enter_context(socket.create_connection((tiny.http.base_url.host, tiny.http.base_url.port)))
+            stalled.sendall(
+                b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 200000\r\n\r\n" + b" " * 100_000
+            )
+            assert tiny.complete(prompt="a", max_tokens=1).status_code == 200
+        assert tiny.complete(**large).status_code == 429
+    eventually(lambda: tiny.complete(**large).status_code == 200)
 
 
 def test_the_stream_joins_to_the_whole_reply_and_ends_with_usage(tiny):
@@ -69,10 +91,9 @@ def test_stop(smol, stop):
 
 
 def test_what_clients_really_send_is_accepted(tiny):
-    plain = {"prompt": "é", "temperature": 0, "max_tokens": 4}
+    plain = {"prompt": "é", "temperature": 0, "max_tokens": 4, "seed": -1}
     padded = plain | {
         "stop": None,
-        "seed": -1,
         "logprobs": None,
         "suffix": None,
         "best_of": 1,
@@ -107,6 +128,7 @@ def test_what_clients_really_send_is_accepted(tiny):
         ({"suffix": "x"}, "suffix"),
         ({"\ud800": 1}, "\\ud800"),
         ({"best_of": 3}, "best_of"),
+        ({"prompt": [5] * 100, "echo": True, "logprobs": 20, "n": 7}, "n"),
     ],
     ids=lambda value: ascii(value)[:40],
 )

@@ -109,6 +109,23 @@ def test_download_weights_moves_to_a_new_commit_and_keeps_the_old_when_the_hub_i
     assert "b" * 40 in down.stderr
 
 
+def test_a_broken_update_leaves_the_old_commit_in_use(hub, env):
+    assert launcher("download-weights", REPO, env=env).returncode == 0
+    hub.commit, hub.files[WEIGHTS] = "b" * 40, hub.files[WEIGHTS][:-4] + b"news"
+    hub.send_body = lambda name, body, write: write(body[:-4] + b"oops" if name == WEIGHTS else body)
+    assert launcher("download-weights", REPO, env=env).returncode == 1
+    with Server(REPO, env=env | {"HF_HUB_OFFLINE": "1"}) as server:
+        assert server.info().commit == "a" * 40
+
+
+def test_serve_completes_a_cache_that_lacks_the_eos_ids(hub, env, tmp_path):
+    hub.files["generation_config.json"] = b'{"eos_token_id": [2, 77]}'
+    assert launcher("download-weights", REPO, env=env).returncode == 0
+    cached(tmp_path, "generation_config.json")[0].unlink()
+    with Server(REPO, env=env) as server:
+        assert server.info().eos_token_ids == [2, 77]
+
+
 def test_offline_mode_makes_no_request(hub, env):
     assert "HF_HUB_OFFLINE is set" in Server(REPO, env=env | {"HF_HUB_OFFLINE": "1"}).failure()
     assert hub.requests == []

@@ -3,6 +3,7 @@
 import signal
 import socket
 import time
+from itertools import pairwise
 
 import grpc
 import pytest
@@ -100,13 +101,15 @@ def test_probes_fail_until_the_shards_are_ready_and_a_stuck_start_ends(tiny_fold
 def test_probes_and_small_requests_pass_a_huge_prompt(smol):
     streams = [smol.stream([index + 10], ignore_eos=True) for index in range(32)]
     huge = smol.stub.Generate.future(request("Some words, 123. " * 180_000))
-    rounds = 0
+    moments = [time.monotonic()]
     while not huge.done():
         assert probe(smol) == (True, 200)
         assert smol.tokenize("Hello")
-        rounds += 1
+        moments.append(time.monotonic())
     assert "at most 8191 tokens" in huge.exception().details()
-    assert rounds > 20, "the event loop was blocked while the prompt was tokenized"
+    longest = max(after - before for before, after in pairwise(moments))
+    assert len(moments) > 20
+    assert longest < (moments[-1] - moments[0]) / 2, "the event loop was blocked while the prompt was tokenized"
     for stream in streams:
         assert next(stream).token_ids
         stream.cancel()

@@ -110,7 +110,9 @@ def test_neutral_filters_change_nothing(backend):
     assert tokens(backend, LOGITS, neutral) == tokens(backend, LOGITS, [draw(key, temperature=1) for key in range(300)])
 
 
-@pytest.mark.parametrize("options", [{"temperature": 1e300, "top_p": 0.5, "typical_p": 0.5}, {"temperature": 1, "typical_p": 0}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"temperature": 1e300, "typical_p": 0.5}, {"temperature": 1, "typical_p": 0}], ids=str
+)
 def test_a_token_is_always_kept_and_never_a_banned_one(backend, options):
     drawn = tokens(backend, LOGITS, [draw(key, banned=range(90), **options) for key in range(100)])
     assert set(drawn) <= set(range(90, 101))

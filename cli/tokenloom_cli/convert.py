@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+import threading
 from pathlib import Path
 
 import torch
@@ -50,7 +51,13 @@ def _temporary(path: Path) -> Path:
     return path.with_suffix(f".{os.getpid()}.partial")
 
 
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
 if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     try:
         convert(Path(sys.argv[1]), sys.argv[2])
     except FatalError as error:

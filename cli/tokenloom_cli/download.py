@@ -51,10 +51,18 @@ class _WeightFile:
         hf_hub_download(self._repo, self._name, revision=self._commit)  # Finds the blob, and links it.
 
 
-def fetch_small(repo: str, snapshot: Path, names: list[str]) -> None:
+def fetch_small(repo: str, snapshot: Path, names: set[str]) -> None:
     # This pool's threads are daemons, so Ctrl-C does not wait for them.
     with ThreadPool(_WORKERS) as pool:
         pool.map(lambda name: hf_hub_download(repo, name, revision=snapshot.name), names)
+
+
+def mark_absent(snapshot: Path, names: set[str]) -> None:
+    """Record in the cache, in its own way, that the commit has no such files."""
+    folder = snapshot.parents[1] / ".no_exist" / snapshot.name
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        (folder / name).touch()
 
 
 def fetch_weights(repo: str, snapshot: Path, names: list[str], show_progress: bool) -> None:

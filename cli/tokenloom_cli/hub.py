@@ -4,11 +4,12 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from multiprocessing.connection import Pipe
 from pathlib import Path
 from typing import Any
 
 import httpx2
-from huggingface_hub import constants, errors, hf_hub_download, list_repo_files, try_to_load_from_cache
+from huggingface_hub import constants, errors, hf_hub_download, model_info, try_to_load_from_cache
 from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 from huggingface_hub.utils import logging as hub_logging
 from loguru import logger
@@ -17,6 +18,7 @@ from tokenloom_cli import checkpoint, download
 from tokenloom_common.errors import FatalError, one_line
 
 _CONFIG = "config.json"
+_HUB_SECONDS = 10
 _SMALL_FILES = {
     *checkpoint.TOKENIZER_FILES,
     "added_tokens.json",
@@ -74,13 +76,15 @@ def _from_hub(
         config = try_to_load_from_cache(repo, _CONFIG, revision=revision)
         if isinstance(config, str) and checkpoint.is_complete(Path(config).parent):
             cached = Path(config).parent.absolute()
-        if cached and (not update or constants.HF_HUB_OFFLINE):
-            return cached
         if constants.HF_HUB_OFFLINE:
-            raise FatalError(
-                f"{repo} is not fully cached and HF_HUB_OFFLINE is set; run: launcher download-weights {repo}"
-            )
-        return _download(repo, revision, show_progress, check_config)
+            if cached:
+                return cached
+            raise FatalError(f"{repo} is not cached and HF_HUB_OFFLINE is set; run: launcher download-weights {repo}")
+        if update or not cached:
+            return _download(repo, revision, show_progress, check_config)
+        # Another tool may have filled the cache, and left out a file such as the one with the EOS ids.
+        settled = all(try_to_load_from_cache(repo, name, revision=cached.name) for name in _SMALL_FILES)
+        return cached if settled else _download(repo, cached.name, show_progress, check_config)
     except errors.GatedRepoError:
         raise FatalError(f"{repo} is gated; accept its terms on the Hub and set HF_TOKEN") from None
     except errors.RevisionNotFoundError:
@@ -91,8 +95,8 @@ def _from_hub(
         raise FatalError(f"{repo} on the Hub lacks {_CONFIG}, or a file that its index lists") from None
     except (OSError, httpx2.HTTPError) as error:
         cause = _explain(error.__cause__ or error)
-        if cached and checkpoint.is_complete(cached):
-            logger.warning(f"Keeping the cached commit of {repo}, since it cannot be updated: {cause}")
+        if cached:
+            logger.warning(f"Using {repo} as it is cached, since it cannot be checked or updated: {cause}")
             return cached
         raise FatalError(f"{repo} is no folder here, and cannot be downloaded: {cause}") from None
 
@@ -107,19 +111,22 @@ def _explain(error: BaseException) -> str:
 def _download(
     repo: str, revision: str | None, show_progress: bool, check_config: Callable[[dict[str, Any]], object]
 ) -> Path:
-    config = Path(hf_hub_download(repo, _CONFIG, revision=revision)).absolute()
+    info = model_info(repo, revision=revision, timeout=_HUB_SECONDS)
+    names = [file.rfilename for file in info.siblings or ()]
+    config = Path(hf_hub_download(repo, _CONFIG, revision=info.sha)).absolute()
     check_config(checkpoint.read_json(config))
     snapshot = config.parent
-    names = list_repo_files(repo, revision=snapshot.name)
     entry = checkpoint.weights_entry(names)
     if entry is None:
         raise FatalError(f"{repo} has neither {checkpoint.SAFETENSORS} nor {checkpoint.PICKLE}, nor an index of either")
-    # The weights come last, so that a cache which has them all is complete.
     small = _SMALL_FILES | {entry} if entry.endswith(checkpoint.INDEX) else _SMALL_FILES
-    download.fetch_small(repo, snapshot, [name for name in names if name in small])
+    download.fetch_small(repo, snapshot, small.intersection(names))
+    download.mark_absent(snapshot, small.difference(names))
     missing = [name for name in checkpoint.weight_files(snapshot, entry) if not (snapshot / name).exists()]
     if missing:
         download.fetch_weights(repo, snapshot, missing, show_progress)
+    # This points the revision at the commit. It comes last, so that a broken update leaves the old one in use.
+    hf_hub_download(repo, _CONFIG, revision=revision)
     return snapshot
 
 
@@ -129,7 +136,9 @@ def _convert_if_pickled(folder: Path) -> None:
         return
     logger.info(f"Converting the .bin weights in {folder} to safetensors")
     command = [sys.executable, "-P", "-m", "tokenloom_cli.convert", str(folder), entry]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    lifeline, held = Pipe(duplex=False)  # The converter ends when this closes, as it does if we are killed.
+    with lifeline, held:
+        result = subprocess.run(command, stdin=lifeline.fileno(), capture_output=True, text=True, check=False)
     if result.returncode:
         cause = result.stderr.strip().rpartition("\n")[2]
         raise FatalError(cause or f"converting {folder} ended with status {result.returncode}; it may need more memory")

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 from dataclasses import asdict
 from importlib.metadata import version
 from multiprocessing.pool import ThreadPool
@@ -103,14 +104,8 @@ def _kernel_path(settings: Settings) -> str:
 
 def _fingerprint(digests: list[str], loaded: model.Model, backend: Backend, kernel_path: str) -> str:
     """Covers what decides the bits, and nothing that does not, such as shards, threads and limits."""
-    parts = (
-        digests,
-        asdict(loaded.description.architecture),
-        loaded.dtype.value,
-        backend.value,
-        kernel_path,
-        NUMERICS_VERSION,
-    )
+    files = digests, asdict(loaded.description.architecture), asdict(loaded.text)
+    parts = files, loaded.dtype.value, backend.value, kernel_path, platform.machine(), NUMERICS_VERSION
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_CONTINUATIONS = {bytes([byte]) for byte in range(0x80, 0xC0)}
 # Byte-level BPE writes a printable byte as itself, and numbers the others from U+0100.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -57,13 +58,16 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # A prompt may end up to three bytes into a character, which the output then finishes.
         self._utf8.decode(b"".join(map(vocabulary.piece, prompt[-3:])))
+        self._after_prompt = True
 
     def add(self, id: int) -> str:
         """The text that this token releases."""
         if self._skip_special_tokens and id in self._vocabulary.special_ids:
             return ""
         piece = self._vocabulary.piece(id, True) if self._first else self._vocabulary.piece(id)
-        self._first = False
+        if self._after_prompt and piece[:1] not in _CONTINUATIONS:
+            self._utf8.reset()  # The output does not finish it, so those bytes remain the prompt's.
+        self._first = self._after_prompt = False
         return self._utf8.decode(piece)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from tokenloom_common.decoding import Decoding
@@ -56,3 +57,8 @@ class Request:
     include_stop: bool = False
     prompt_logprobs: bool = False
     tokens_per_message: int = 1
+
+    @cached_property
+    def decoding_json(self) -> bytes:
+        """Sent with every choice's every admission."""
+        return self.decoding.to_json()

@@ -1,15 +1,16 @@
 """What the router offers, in terms of no protocol."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import TypeVar
 
 from tokenloom_common.config import Deployment
 from tokenloom_router.engine import Engine
-from tokenloom_router.errors import InvalidArgumentError, OverloadedError, UnavailableError, UnknownModelError, each
+from tokenloom_router.errors import InvalidArgumentError, UnavailableError, UnknownModelError, each
 from tokenloom_router.generation import Generation
+from tokenloom_router.places import LARGE_INPUT, Places
 from tokenloom_router.prompts import Prompts
 from tokenloom_router.request import RawRequest
 from tokenloom_router.validation import Validator
@@ -18,25 +19,6 @@ T = TypeVar("T")
 
 # TGI's clients send these when they mean whatever is served.
 _ANY_MODEL = ("", "tgi", "dummy")
-_LARGE_INPUT = 64 << 10
-
-
-class _Places:
-    """A bound on work in progress. It refuses at once and never waits."""
-
-    def __init__(self, count: int) -> None:
-        self._count = count
-        self._taken = 0
-
-    @contextmanager
-    def take(self, count: int) -> Iterator[None]:
-        if self._taken + count > self._count:
-            raise OverloadedError(f"the queue is full: {self._taken} of its {self._count} places are taken")
-        self._taken += count
-        try:
-            yield
-        finally:
-            self._taken -= count
 
 
 class Service:
@@ -45,8 +27,8 @@ class Service:
         self._engine = engine
         self._prompts = Prompts(deployment.text.tokenizer_json)
         self._validator = Validator(deployment.text, deployment.limits, self._prompts)
-        self._queue = _Places(deployment.limits.max_concurrent_requests)
-        self._text_calls = _Places(deployment.limits.max_concurrent_requests)
+        self._queue = Places("the queue", deployment.limits.max_concurrent_requests)
+        self._text_calls = Places("the tokenizer's queue", deployment.limits.max_concurrent_requests)
         # Megabytes of text take seconds and much memory to tokenize. They go one at a time, beside the rest.
         self._small_lane, self._large_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self.vocabulary = self._prompts.vocabulary
@@ -82,7 +64,7 @@ class Service:
             raise UnknownModelError(f"the model {model[:200]!r} is not served here; {self.deployment.model_id!r} is")
 
     async def _off_loop(self, size: int, work: Callable[[], T]) -> T:
-        lane = self._large_lane if size > _LARGE_INPUT else self._small_lane
+        lane = self._large_lane if size > LARGE_INPUT else self._small_lane
         return await asyncio.get_running_loop().run_in_executor(lane, work)
 
 

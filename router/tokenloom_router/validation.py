@@ -17,6 +17,7 @@ Number = TypeVar("Number", int, float)
 
 MAX_STOPS = 64
 MAX_BAD_WORDS = 256
+MAX_BAD_WORD_TOKENS = 4096
 MAX_PHRASE_CHARACTERS = 256
 MAX_STOP_TOKEN_IDS = 256
 MAX_LOGIT_BIASES = 1024
@@ -136,6 +137,7 @@ class Validator:
             for word in _phrases("bad_words", words, MAX_BAD_WORDS)
             for space in ("", " ")
         }
+        _number("bad_words", sum(map(len, spellings)), 0, 0, MAX_BAD_WORD_TOKENS, " tokens long in all its spellings")
         return [self.token_ids("bad_words", ids) for ids in sorted(spellings) if ids]
 
     def _prompt(self, raw: RawRequest) -> list[int]:

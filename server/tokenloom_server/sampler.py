@@ -32,12 +32,17 @@ class _Sequence:
         )
         for id in admit.tokens[self.prompt_length :]:
             self.detokenizer.add(id)
+        self.bad_endings: dict[tuple[int, ...], list[int]] = {}  # By the tokens that lead up to them.
+        for *start, last in self.decoding.bad_words:
+            self.bad_endings.setdefault(tuple(start), []).append(last)
+        self.bad_start_lengths = set(map(len, self.bad_endings))
 
     def draw(self, never: list[int]) -> Draw:
         decoding, output = self.decoding, self.tokens[self.prompt_length :]
-        banned = never + [
-            last for *start, last in decoding.bad_words if not start or output[-len(start) :].tolist() == start
-        ]
+        banned = list(never)
+        for length in self.bad_start_lengths:
+            if length <= len(output):
+                banned += self.bad_endings.get(tuple(output[len(output) - length :].tolist()), ())
         if len(output) < decoding.min_new_tokens:
             banned += decoding.end_ids
         key = noise_key(decoding.seed, self.choice, len(self.tokens))

@@ -31,7 +31,7 @@ class TextGenerationStub(object):
     Errors carry google.rpc details:
     INVALID_ARGUMENT    BadRequest names the field, and the message gives its range.
     NOT_FOUND           `model` names nothing that is served here.
-    RESOURCE_EXHAUSTED  The queue is full. RetryInfo says when to try again.
+    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
     UNAVAILABLE         The server is starting or stopping.
     INTERNAL            The model's output for this request was not finite.
     """
@@ -80,7 +80,7 @@ class TextGenerationServicer(object):
     Errors carry google.rpc details:
     INVALID_ARGUMENT    BadRequest names the field, and the message gives its range.
     NOT_FOUND           `model` names nothing that is served here.
-    RESOURCE_EXHAUSTED  The queue is full. RetryInfo says when to try again.
+    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
     UNAVAILABLE         The server is starting or stopping.
     INTERNAL            The model's output for this request was not finite.
     """
@@ -174,7 +174,7 @@ class TextGeneration(object):
     Errors carry google.rpc details:
     INVALID_ARGUMENT    BadRequest names the field, and the message gives its range.
     NOT_FOUND           `model` names nothing that is served here.
-    RESOURCE_EXHAUSTED  The queue is full. RetryInfo says when to try again.
+    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
     UNAVAILABLE         The server is starting or stopping.
     INTERNAL            The model's output for this request was not finite.
     """

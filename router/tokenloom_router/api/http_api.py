@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from tokenloom_router import errors
 from tokenloom_router.api import openai
+from tokenloom_router.places import LARGE_INPUT, Places
 from tokenloom_router.service import Gate
 
 
@@ -19,9 +21,17 @@ class _TooLargeError(errors.InvalidArgumentError):
     pass
 
 
+class _TooSlowError(errors.InvalidArgumentError):
+    pass
+
+
+# A body takes no place in the queue until it is whole. These two bound what stalled uploads can hold.
+_LARGE_UPLOADS = 32
+_UPLOAD_SECONDS = 60
 _STATUSES = {
     errors.InvalidArgumentError: 400,
     errors.UnknownModelError: 404,
+    _TooSlowError: 408,
     _TooLargeError: 413,
     errors.OverloadedError: 429,
     errors.GenerationError: 500,
@@ -32,6 +42,7 @@ _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cac
 
 def make_app(gate: Gate, payload_limit: int) -> FastAPI:
     app = FastAPI(openapi_url=None)
+    large_uploads = Places("the queue for large bodies", _LARGE_UPLOADS)
 
     @app.get("/health")
     async def health() -> Response:
@@ -40,18 +51,25 @@ def make_app(gate: Gate, payload_limit: int) -> FastAPI:
     @app.post("/v1/completions")
     async def completions(request: Request) -> Response:
         return _Reply(
-            lambda: _read_json(request, payload_limit), lambda body, emit: openai.complete(gate.service, body, emit)
+            lambda: _read_json(request, payload_limit, large_uploads),
+            lambda body, emit: openai.complete(gate.service, body, emit),
         )
 
     return app
 
 
-async def _read_json(request: Request, limit: int) -> Any:
+async def _read_json(request: Request, limit: int, large_uploads: Places) -> Any:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise _TooLargeError("body", f"may have at most {limit} bytes")
+    try:
+        async with asyncio.timeout(_UPLOAD_SECONDS), AsyncExitStack() as held:
+            async for chunk in request.stream():
+                if len(body) <= LARGE_INPUT < len(body) + len(chunk):
+                    held.enter_context(large_uploads.take(1))
+                body += chunk
+                if len(body) > limit:
+                    raise _TooLargeError("body", f"may have at most {limit} bytes")
+    except TimeoutError:
+        raise _TooSlowError("body", f"must arrive within {_UPLOAD_SECONDS} s") from None
     try:
         return json.loads(body)
     except (ValueError, RecursionError) as error:

@@ -25,11 +25,20 @@ async def complete(service: Service, body: Any, emit: Emit) -> bytes | None:
     if len(prompts) > limit:
         raise InvalidArgumentError("prompt", f"may hold at most {limit} prompts, but holds {len(prompts)}")
     async with service.generate([request.raw_request(prompt) for prompt in prompts], request.stream) as generations:
+        _limit_echoes(generations, service.deployment.limits.max_total_tokens)
         completion = _Completion(service, request, generations)
         if request.stream:
             await completion.stream(emit)
             return None
         return await completion.whole()
+
+
+def _limit_echoes(generations: list[Generation], limit: int) -> None:
+    """Each choice repeats its prompt's logprobs, so a cheap request could ask for a huge reply."""
+    for request in (generation.request for generation in generations):
+        if request.prompt_logprobs and request.n * len(request.prompt) > limit:
+            most = limit // len(request.prompt)
+            raise InvalidArgumentError("n", f"may be at most {most} for this prompt with echo and logprobs")
 
 
 def error_body(error: RequestError, status: int) -> Json:
@@ -83,8 +92,10 @@ class _Completion:
 
     def _chunk(self, updates: list[tuple[int, Update]], usage: bool) -> str:
         """`updates` pairs each with the number of its prompt."""
-        choices = [self._choice(at, update) for at, update in updates]
-        return json.dumps(self._header | {"choices": choices, "usage": self._usage() if usage else None})
+        # Encoded one by one: the encoder holds the GIL, and the event loop can run between its calls.
+        choices = ", ".join(json.dumps(self._choice(at, update)) for at, update in updates)
+        rest = json.dumps(self._header | {"usage": self._usage() if usage else None})
+        return f'{rest.removesuffix("}")}, "choices": [{choices}]}}'
 
     def _index(self, at: int, update: Update) -> int:
         return at * self._request.n + update.choice
@@ -100,6 +111,7 @@ class _Completion:
             "text": text,
             "logprobs": None if self._request.logprobs is None else self._logprobs(index, tokens),
             "finish_reason": update.finish and ("length" if update.finish is Finish.LENGTH else "stop"),
+            "seed": generation.request.decoding.seed,
         }
 
     def _echo(self, at: int) -> str:

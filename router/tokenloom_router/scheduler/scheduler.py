@@ -114,7 +114,7 @@ class Scheduler:
             tokens=sequence.tokens,
             prompt_length=len(sequence.request.prompt),
             choice=sequence.choice,
-            decoding=sequence.request.decoding.to_json(),
+            decoding=sequence.request.decoding_json,
         )
         return True
 

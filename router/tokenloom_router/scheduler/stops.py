@@ -1,9 +1,11 @@
 """Finds stop strings in text that arrives in pieces."""
 
+from bisect import bisect_right
+
 
 class StopMatcher:
     def __init__(self, stops: tuple[str, ...], include_stop: bool) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._include_stop = include_stop
         self._held = ""
 
@@ -23,7 +25,8 @@ class StopMatcher:
                 end, start, stop = min(matches)
                 self._held = ""
                 return text[: end if self._include_stop else start], stop
-        cut = min(_unfinished_start(text, stop) for stop in self._stops)
+        # What is passed over here is released and never looked at again, so the cost is constant for each character.
+        cut = next((at for at in range(len(text)) if self._starts_a_stop(text[at:])), len(text))
         self._held = text[cut:]
         return text[:cut], None
 
@@ -31,10 +34,6 @@ class StopMatcher:
         held, self._held = self._held, ""
         return held
 
-
-def _unfinished_start(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that `stop` could still complete begins."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+    def _starts_a_stop(self, text: str) -> bool:
+        after = bisect_right(self._stops, text)  # The longer strings that begin with `text` sort right after it.
+        return after < len(self._stops) and self._stops[after].startswith(text)
