@@ -18,6 +18,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # Its tables cut long flag names short.
 )
 
 _LARGEST = 2**31 - 1
@@ -126,13 +127,13 @@ def serve(
     ] = 45,
 ) -> None:
     """Serve a model over gRPC and HTTP."""
-    flags: dict[str, Any] = locals() | {
-        "hostname": settings.hostname(hostname, os.environ.get("HOSTNAME")),
-        "default_stop": settings.default_stop(default_stop, os.environ.get("DEFAULT_STOP")),
-    }
+    flags = locals().copy()
     with _command(json_output):
         from tokenloom_cli.serve import serve
 
+        stops = default_stop or [stop for stop in [os.environ.get("DEFAULT_STOP")] if stop]
+        flags["default_stop"] = settings.stop_strings("--default-stop", stops)
+        flags["hostname"] = settings.hostname(hostname, os.environ.get("HOSTNAME"))
         serve(settings.Settings(**flags))
 
 
@@ -163,7 +164,7 @@ def generate(
     ] = None,
     top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")] = None,
     top_p: Annotated[float | None, typer.Option(help="Sample from this much of the probability.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.", min=0, max=2**64 - 1)] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
 ) -> None:
     """Stream a reply from a running server."""
@@ -171,7 +172,7 @@ def generate(
     with _command():
         from tokenloom_cli.generate import generate
 
-        generate(**fields)
+        generate(**fields | {"stop": settings.stop_strings("--stop", stop)})
 
 
 if __name__ == "__main__":

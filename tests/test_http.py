@@ -127,6 +127,7 @@ def test_what_clients_really_send_is_accepted(tiny):
         ({"top_k": -(10**400)}, "top_k"),
         ({"suffix": "x"}, "suffix"),
         ({"\ud800": 1}, "\\ud800"),
+        ({"max_new_tokens": 3}, "max_new_tokens"),
         ({"best_of": 3}, "best_of"),
         ({"prompt": [5] * 100, "echo": True, "logprobs": 20, "n": 7}, "n"),
     ],
@@ -156,3 +157,9 @@ def test_a_bad_body_gets_an_error_in_openais_shape(tiny, content, status):
     response = tiny.http.post("/v1/completions", content=content)
     assert response.status_code == status
     assert response.json()["error"]["message"]
+
+
+def test_an_unknown_route_names_the_known_ones(tiny):
+    response = tiny.http.get("/v2/completions")
+    assert response.status_code == 404
+    assert "POST /v1/completions" in response.json()["error"]["message"]

@@ -109,6 +109,16 @@ def test_download_weights_moves_to_a_new_commit_and_keeps_the_old_when_the_hub_i
     assert "b" * 40 in down.stderr
 
 
+def test_damage_to_cached_weights_is_caught(env, tmp_path):
+    assert launcher("download-weights", REPO, env=env).returncode == 0
+    (weights,) = cached(tmp_path, WEIGHTS)
+    weights.write_bytes(weights.read_bytes()[:-4] + b"oops")
+    assert "does not match its hash" in Server(REPO, env=env).failure()
+    assert "does not match its hash" in launcher("download-weights", REPO, env=env).stderr
+    weights.resolve().unlink()
+    assert launcher("download-weights", REPO, env=env).returncode == 0
+
+
 def test_a_broken_update_leaves_the_old_commit_in_use(hub, env):
     assert launcher("download-weights", REPO, env=env).returncode == 0
     hub.commit, hub.files[WEIGHTS] = "b" * 40, hub.files[WEIGHTS][:-4] + b"news"

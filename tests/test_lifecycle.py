@@ -12,6 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import checkpoints
 from servers import PATIENCE, SMOL, Server, eventually, is_alive, launcher, refusal, request
 from tokenloom_cli import settings
+from tokenloom_common.errors import FatalError
 
 
 def probe(server):
@@ -185,9 +186,12 @@ def test_flags_come_from_the_environment_and_defaults_from_the_checkpoint(tiny, 
         assert not server.generate("a", stop=["never"], **common).choices[0].stop
 
 
-def test_a_default_stop_is_literal_unless_it_is_a_json_list():
-    assert settings.default_stop(["a, b", "[1]", "[INST]"], "unused") == ("a, b", "[1]", "[INST]")
-    assert settings.default_stop(None, "User: ") == ("User: ",)
+def test_a_stop_flag_is_literal_or_a_json_list_and_never_a_guess():
+    given = ["a, b", "[1]", "[INST]", '["\\n", "x"]']
+    assert settings.stop_strings("--stop", given) == ("a, b", "[1]", "[INST]", "\n", "x")
+    for unclear in '["a",', '["a", 1]', "\\n\\n":
+        with pytest.raises(FatalError, match=r"^--stop"):
+            settings.stop_strings("--stop", [unclear])
 
 
 def test_plain_logs_end_in_one_line_without_a_traceback():

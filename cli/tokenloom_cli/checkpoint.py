@@ -31,7 +31,8 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise FatalError(f"{path} is missing") from None
+        link = f": it is a link to {path.readlink()}; copy such a folder with cp -rL" if path.is_symlink() else ""
+        raise FatalError(f"{path} is missing{link}") from None
     except (OSError, ValueError, RecursionError) as error:
         raise FatalError(f"{path} cannot be read: {one_line(error)}") from None
     if not isinstance(content, dict):
@@ -76,22 +77,22 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
                         dtype = header.get_dtype()
                         tensors[name] = StoredTensor(path, tuple(header.get_shape()), _DTYPES.get(dtype, dtype))
         except (SafetensorError, OSError) as error:
-            raise FatalError(
-                f"{path} is damaged or unreadable ({one_line(error)}); delete {path.resolve()} and fetch it again"
-            ) from None
+            raise _damaged(path, one_line(error)) from None
     return tensors
 
 
-def sha256(path: Path) -> str:
-    """Free for a file in the Hub's cache, which links it to a blob named by its hash."""
-    if path.is_symlink() and _SHA256.fullmatch(path.readlink().name):
-        return path.readlink().name
+def verified_sha256(path: Path) -> str:
+    """The Hub's cache names a file of weights by its hash, so damage to one of those is caught."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    promised = (path.readlink() if path.is_symlink() else path).stem
+    if _SHA256.fullmatch(promised) and promised != digest:
+        raise _damaged(path, "it does not match its hash")
+    return digest
 
 
-def is_sha256(text: str) -> bool:
-    return bool(_SHA256.fullmatch(text))
+def _damaged(path: Path, cause: str) -> FatalError:
+    return FatalError(f"{path} is damaged or unreadable ({cause}); delete {path.resolve()} and fetch it again")
 
 
 def _weight_map(index: Path) -> dict[str, str]:

@@ -44,9 +44,11 @@ class _WeightFile:
                     http_get(
                         self._url, file, resume_size=file.tell(), headers=build_hf_headers(), expected_size=self.size
                     )
-                if checkpoint.is_sha256(self._blob.name) and checkpoint.sha256(self._partial) != self._blob.name:
+                try:
+                    checkpoint.verified_sha256(self._partial)
+                except FatalError:
                     self._partial.unlink()
-                    raise FatalError(f"{self._name} of {self._repo} arrived damaged; run the command again")
+                    raise FatalError(f"{self._name} of {self._repo} arrived damaged; run the command again") from None
                 self._partial.replace(self._blob)
         hf_hub_download(self._repo, self._name, revision=self._commit)  # Finds the blob, and links it.
 

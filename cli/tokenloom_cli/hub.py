@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from loguru import logger
 
 from tokenloom_cli import checkpoint, download
 from tokenloom_common.errors import FatalError, one_line
+from tokenloom_server.models.families import find_family
 
 _CONFIG = "config.json"
 _HUB_SECONDS = 10
@@ -63,7 +65,13 @@ def resolve(
 def download_weights(model_id: str, revision: str | None, show_progress: bool) -> None:
     folder = resolve(model_id, revision, update=True, show_progress=show_progress).folder
     tensors = checkpoint.stored_tensors(folder)
-    logger.bind(folder=str(folder)).info(f"{model_id} is ready, with {len(tensors)} tensors, in {folder}")
+    with ThreadPool() as pool:
+        pool.map(checkpoint.verified_sha256, {tensor.file for tensor in tensors.values()})
+    try:
+        find_family(checkpoint.read_json(folder / _CONFIG))
+    except FatalError as error:
+        logger.warning(f"`launcher serve` will refuse this model: {error}")
+    logger.bind(folder=str(folder)).info(f"{model_id} is downloaded, with {len(tensors)} tensors, in {folder}")
 
 
 def _from_hub(
@@ -103,7 +111,7 @@ def _from_hub(
 
 def _explain(error: BaseException) -> str:
     if isinstance(error, httpx2.HTTPStatusError | errors.HfHubHTTPError):
-        hint = "; check the name and HF_TOKEN" if error.response.is_client_error else ""
+        hint = "; check the name, --revision and HF_TOKEN" if error.response.is_client_error else ""
         return f"the Hub answered {error.response.status_code} {error.response.reason_phrase}{hint}"
     return one_line(error)
 

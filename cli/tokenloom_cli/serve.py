@@ -66,7 +66,7 @@ def serve(settings: Settings) -> NoReturn:
             for rank, shard in enumerate(shards)
         }
         with ThreadPool(host.cores) as pool:
-            digests = pool.map_async(checkpoint.sha256, sorted(set(loaded.files.values())))
+            digests = pool.map_async(checkpoint.verified_sha256, sorted(set(loaded.files.values())))
             supervisor.ask(configs, ShardReady)
             fingerprint = _fingerprint(digests.get(), loaded, settings.backend, kernel_path)
 

@@ -2,8 +2,11 @@
 
 import ipaddress
 import json
+import re
 from dataclasses import dataclass
 from enum import StrEnum, auto
+
+from tokenloom_common.errors import FatalError
 
 DEFAULT_HOSTNAME = "127.0.0.1"
 DEFAULT_GRPC_PORT = 50051
@@ -76,13 +79,20 @@ def hostname(flag: str | None, environment: str | None) -> str:
         return DEFAULT_HOSTNAME
 
 
-def default_stop(flags: list[str] | None, environment: str | None) -> tuple[str, ...]:
+def stop_strings(flag: str, values: list[str] | None) -> tuple[str, ...]:
     """Each value is one stop string, or a JSON list of them, which can spell newlines."""
-    stops: list[str] = []
-    for value in flags or ([environment] if environment else []):
+    return tuple(stop for value in values or () for stop in _stops_in(flag, value))
+
+
+def _stops_in(flag: str, value: str) -> list[str]:
+    if re.match(r'\s*\[\s*"', value):
         try:
             listed = json.loads(value)
-        except ValueError:
-            listed = None
-        stops += listed if isinstance(listed, list) and listed and all(isinstance(s, str) for s in listed) else [value]
-    return tuple(stops)
+        except ValueError as error:
+            raise FatalError(f"{flag} starts like a JSON list, but is not one: {error}") from None
+        if not all(isinstance(stop, str) for stop in listed):
+            raise FatalError(f"{flag} must list only strings")
+        return list(listed)
+    if re.search(r"\\[nrt]", value):
+        raise FatalError(f'{flag} has a backslash escape outside JSON; give it as a list, such as ["\\n"]')
+    return [value]

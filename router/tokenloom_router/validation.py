@@ -155,7 +155,8 @@ class Validator:
         if add_special_tokens:
             ids = self._prompts.with_special_tokens(ids)
         if len(ids) > limits.max_input_tokens:
-            raise InvalidArgumentError(field, f"may have at most {limits.max_input_tokens} tokens, but has {len(ids)}")
+            problem = f"may have at most {limits.max_input_tokens} tokens, but has {len(ids)}"
+            raise InvalidArgumentError(field, f"{problem}; shorten it, or ask for truncation")
         if ids:
             return self.token_ids(field, ids)  # A tokenizer may know tokens that its model does not.
         if self._text.bos_token_id is None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
@@ -54,6 +55,11 @@ def make_app(gate: Gate, payload_limit: int) -> FastAPI:
             lambda: _read_json(request, payload_limit, large_uploads),
             lambda body, emit: openai.complete(gate.service, body, emit),
         )
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        problem = errors.RequestError(f"{error.detail}: the routes are GET /health and POST /v1/completions")
+        return JSONResponse(openai.error_body(problem, error.status_code), error.status_code, error.headers)
 
     return app
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from tokenloom_router.api.openai_request import FIELD_NAMES, CompletionRequest
-from tokenloom_router.errors import InvalidArgumentError, RequestError
+from tokenloom_router.errors import InvalidArgumentError, RequestError, UnknownModelError
 from tokenloom_router.generation import Generation
 from tokenloom_router.scheduler.sequence import Finish, Token, Update
 from tokenloom_router.service import Service
@@ -24,13 +24,14 @@ async def complete(service: Service, body: Any, emit: Emit) -> bytes | None:
     prompts, limit = request.prompts(), service.deployment.limits.max_concurrent_requests
     if len(prompts) > limit:
         raise InvalidArgumentError("prompt", f"may hold at most {limit} prompts, but holds {len(prompts)}")
-    async with service.generate([request.raw_request(prompt) for prompt in prompts], request.stream) as generations:
-        _limit_echoes(generations, service.deployment.limits.max_total_tokens)
-        completion = _Completion(service, request, generations)
-        if request.stream:
-            await completion.stream(emit)
-            return None
-        return await completion.whole()
+    raws = [request.raw_request(prompt) for prompt in prompts]
+    try:
+        async with service.generate(raws, request.stream) as generations:
+            _limit_echoes(generations, service.deployment.limits.max_total_tokens)
+            completion = _Completion(service, request, generations)
+            return await (completion.stream(emit) if request.stream else completion.whole())
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(FIELD_NAMES.get(error.field, error.field), error.problem) from None
 
 
 def _limit_echoes(generations: list[Generation], limit: int) -> None:
@@ -42,13 +43,14 @@ def _limit_echoes(generations: list[Generation], limit: int) -> None:
 
 
 def error_body(error: RequestError, status: int) -> Json:
-    message, param = str(error), None
-    if isinstance(error, InvalidArgumentError):
-        param = FIELD_NAMES.get(error.field, error.field)
-        message = f"{param} {error.problem}"
-    kind = _ERROR_TYPES.get(status, "invalid_request_error")
-    code = "model_not_found" if status == 404 else None
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
+    return {
+        "error": {
+            "message": str(error),
+            "type": _ERROR_TYPES.get(status, "invalid_request_error"),
+            "param": error.field if isinstance(error, InvalidArgumentError) else None,
+            "code": "model_not_found" if isinstance(error, UnknownModelError) else None,
+        }
+    }
 
 
 class _Completion:

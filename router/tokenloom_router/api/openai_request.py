@@ -79,7 +79,8 @@ class CompletionRequest(BaseModel):
         # Clients send null for what they leave unset, also for fields that do not exist here.
         fields = {name: value for name, value in body.items() if value is not None}
         if (unknown := next((name for name in fields if name not in cls.model_fields), None)) is not None:
-            raise InvalidArgumentError(ascii(unknown[:100])[1:-1], "is not a supported parameter")
+            hint = f"; here it is called {FIELD_NAMES[unknown]}" if unknown in FIELD_NAMES else ""
+            raise InvalidArgumentError(ascii(unknown[:100])[1:-1], f"is not a supported parameter{hint}")
         try:
             request = cls.model_validate(fields)
         except ValidationError as error:
