@@ -172,7 +172,8 @@ def generate(
     with _command():
         from tokenloom_cli.generate import generate
 
-        generate(**fields | {"stop": settings.stop_strings("--stop", stop)})
+        fields["stop"] = settings.stop_strings("--stop", stop)
+        generate(**fields)
 
 
 if __name__ == "__main__":
