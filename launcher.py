@@ -9,7 +9,7 @@ import typer
 from loguru import logger
 
 from tokenloom_cli import settings
-from tokenloom_cli.settings import Backend, Device, Dtype, GenerationConfig, KernelPath
+from tokenloom_cli.settings import Backend, Device, Dtype, GenerationConfig, KernelPath, Settings
 from tokenloom_common import logs
 from tokenloom_common.errors import FatalError
 
@@ -35,6 +35,16 @@ def _seconds(variable: str, help: str) -> Any:
 Revision = Annotated[
     str | None, typer.Option(envvar="REVISION", help="A Hub branch, tag or commit.", show_default="main")
 ]
+DtypeOption = Annotated[
+    Dtype | None,
+    typer.Option(envvar="DTYPE", help="Of the weights and the KV cache.", show_default="the checkpoint's"),
+]
+KernelPathOption = Annotated[
+    KernelPath | None,
+    typer.Option(
+        envvar="TOKENLOOM_KERNEL_PATH", help="The native kernels' instruction set.", show_default="the best here"
+    ),
+]
 JsonOutput = Annotated[bool, typer.Option("--json-output", envvar="JSON_OUTPUT", help="Log one JSON object a line.")]
 
 
@@ -53,23 +63,20 @@ def _command(json_output: bool = False) -> Iterator[None]:
 def serve(
     model_id: Annotated[str, typer.Option(envvar="MODEL_ID", help="A Hub id or a folder.")],
     revision: Revision = None,
-    num_shard: Annotated[int, _count("NUM_SHARD", "Shard processes to split the model over.", most=256)] = 1,
-    device: Annotated[Device, typer.Option(envvar="DEVICE", help="Where the model runs.")] = Device.auto,
-    dtype: Annotated[
-        Dtype | None,
-        typer.Option(envvar="DTYPE", help="Of the weights and the KV cache.", show_default="the checkpoint's"),
-    ] = None,
+    num_shard: Annotated[
+        int, _count("NUM_SHARD", "Shard processes to split the model over.", most=256)
+    ] = Settings.num_shard,
+    device: Annotated[Device, typer.Option(envvar="DEVICE", help="Where the model runs.")] = Settings.device,
+    dtype: DtypeOption = None,
     hostname: Annotated[
         str | None,
         typer.Option(
             help="The address to listen on. HOSTNAME sets it too, if that is an IP address.",
-            show_default=settings.DEFAULT_HOSTNAME,
+            show_default=Settings.hostname,
         ),
     ] = None,
-    grpc_port: Annotated[
-        int, _count("GRPC_PORT", "The gRPC port; 0 picks a free one.", 0, 65535)
-    ] = settings.DEFAULT_GRPC_PORT,
-    port: Annotated[int, _count("PORT", "The HTTP port; 0 picks a free one.", 0, 65535)] = 3000,
+    grpc_port: Annotated[int, _count("GRPC_PORT", "The gRPC port; 0 picks a free one.", 0, 65535)] = Settings.grpc_port,
+    port: Annotated[int, _count("PORT", "The HTTP port; 0 picks a free one.", 0, 65535)] = Settings.port,
     max_input_tokens: Annotated[
         int | None, _count("MAX_INPUT_TOKENS", "The longest prompt.", derived="the total less one")
     ] = None,
@@ -84,8 +91,8 @@ def serve(
     ] = None,
     max_concurrent_requests: Annotated[
         int, _count("MAX_CONCURRENT_REQUESTS", "Choices queued or running; more are refused.")
-    ] = 128,
-    payload_limit: Annotated[int, _count("PAYLOAD_LIMIT", "The largest request, in bytes.")] = 4 << 20,
+    ] = Settings.max_concurrent_requests,
+    payload_limit: Annotated[int, _count("PAYLOAD_LIMIT", "The largest request, in bytes.")] = Settings.payload_limit,
     default_stop: Annotated[
         list[str] | None,
         typer.Option(
@@ -95,17 +102,12 @@ def serve(
     generation_config: Annotated[
         GenerationConfig,
         typer.Option(envvar="GENERATION_CONFIG", help="'model' takes sampling defaults from the checkpoint."),
-    ] = GenerationConfig.none,
+    ] = Settings.generation_config,
     json_output: JsonOutput = False,
     backend: Annotated[
         Backend, typer.Option(envvar="TOKENLOOM_BACKEND", help="'torch' is the slow reference, and is not exact.")
-    ] = Backend.native,
-    kernel_path: Annotated[
-        KernelPath | None,
-        typer.Option(
-            envvar="TOKENLOOM_KERNEL_PATH", help="The native kernels' instruction set.", show_default="the best here"
-        ),
-    ] = None,
+    ] = Settings.backend,
+    kernel_path: KernelPathOption = None,
     threads: Annotated[
         int | None,
         _count("TOKENLOOM_THREADS", "Threads for each shard.", most=1024, derived="usable cores over shards"),
@@ -115,16 +117,16 @@ def serve(
         typer.Option(
             envvar="TOKENLOOM_SHARED_MEMORY", help="Shards exchange through shared memory, or else through gloo."
         ),
-    ] = True,
+    ] = Settings.shared_memory,
     startup_timeout: Annotated[
         float, _seconds("TOKENLOOM_STARTUP_TIMEOUT", "For each phase of the start but the download.")
-    ] = 900,
+    ] = Settings.startup_timeout,
     step_timeout: Annotated[
         float, _seconds("TOKENLOOM_STEP_TIMEOUT", "For one step; a longer one ends the server.")
-    ] = 300,
+    ] = Settings.step_timeout,
     max_connection_age: Annotated[
         float, _seconds("TOKENLOOM_MAX_CONNECTION_AGE", "gRPC callers reconnect after this; open calls go on.")
-    ] = 45,
+    ] = Settings.max_connection_age,
 ) -> None:
     """Serve a model over gRPC and HTTP."""
     flags = locals().copy()
@@ -134,7 +136,7 @@ def serve(
         stops = default_stop or [stop for stop in [os.environ.get("DEFAULT_STOP")] if stop]
         flags["default_stop"] = settings.stop_strings("--default-stop", stops)
         flags["hostname"] = settings.hostname(hostname, os.environ.get("HOSTNAME"))
-        serve(settings.Settings(**flags))
+        serve(Settings(**flags))
 
 
 @app.command()
@@ -153,11 +155,27 @@ def download_weights(
 
 
 @app.command()
+def verify(
+    model_id: Annotated[str, typer.Argument(envvar="MODEL_ID", metavar="MODEL", help="A Hub id or a folder.")],
+    revision: Revision = None,
+    dtype: DtypeOption = None,
+    kernel_path: KernelPathOption = None,
+    max_shards: Annotated[int, typer.Option(help="Compare every shard count up to this.", min=1, max=256)] = 3,
+) -> None:
+    """Compare a served model with transformers, and check that its output is exact."""
+    with _command():
+        from tokenloom_cli.verify import verify
+
+        if not verify(Settings(model_id, revision, num_shard=max_shards, dtype=dtype, kernel_path=kernel_path)):
+            raise FatalError(f"{model_id} missed a check")
+
+
+@app.command()
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue.")],
     address: Annotated[
         str, typer.Option(envvar="TOKENLOOM_ADDRESS", help="The server's gRPC address.")
-    ] = f"{settings.DEFAULT_HOSTNAME}:{settings.DEFAULT_GRPC_PORT}",
+    ] = f"{Settings.hostname}:{Settings.grpc_port}",
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
     temperature: Annotated[
         float | None, typer.Option(help="Sample at this temperature.", show_default="greedy")

@@ -21,7 +21,9 @@ LLAMA = {
     "max_position_embeddings": 640,
 }
 GPT2_SIZES = {"vocab_size": 401, "n_embd": 65, "n_head": 5, "n_layer": 2, "n_inner": 99, "n_positions": 640}
-UNKNOWN, BOS, EOS = 0, 1, 2
+BLOOM = {"vocab_size": 401, "hidden_size": 77, "n_head": 7, "n_layer": 2}
+NEOX = {name: size for name, size in LLAMA.items() if name not in ("head_dim", "num_key_value_heads")}
+BOS, EOS = 1, 2
 
 
 def sentencepiece_tokenizer():
@@ -40,9 +42,15 @@ def sentencepiece_tokenizer():
 
 def random_model(family="llama", **options):
     """Every parameter is random: a fresh model's zero biases and unit norms would hide wrong maths."""
-    sizes = LLAMA if family == "llama" else GPT2_SIZES
-    config = transformers.AutoConfig.for_model(family, **sizes | options, bos_token_id=BOS, eos_token_id=EOS)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    sizes = {"gpt2": GPT2_SIZES, "gpt_bigcode": GPT2_SIZES, "bloom": BLOOM, "gpt_neox": NEOX}.get(family, LLAMA)
+    options = sizes | options | {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    if family == "gemma3":
+        vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        options = {"text_config": options, "vision_config": vision}
+    config = transformers.AutoConfig.for_model(family, **options)
+    model = transformers.AutoModelForCausalLM.from_config(
+        config, attn_implementation="eager", experts_implementation="eager"
+    ).eval()
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         mean = 1.0 if parameter.dim() == 1 and name.endswith("weight") else 0.0

@@ -3,6 +3,7 @@
 Any paging fault therefore changes the output.
 """
 
+import sys
 import zlib
 
 from tokenloom_common.config import BLOCK_TOKENS
@@ -20,7 +21,8 @@ def logprob(context):
 
 
 class FakeShard:
-    def __init__(self):
+    def __init__(self, window=None):
+        self.window = window or sys.maxsize
         self.slots = {}
         self.sequences = {}
 
@@ -42,11 +44,14 @@ class FakeShard:
 
     def _answer(self, span):
         admit = self.sequences[span.sequence][0]
-        context = [self.slots[self._slot(span, position)] for position in range(span.start + len(span.tokens))]
+
+        def context(end):
+            return [self.slots[self._slot(span, position)] for position in range(max(0, end - self.window), end)]
+
         result = wire.SpanResult()
         for position in range(span.start + 1, span.start + 1 + span.score):
-            result.scored.add(id=admit.tokens[position], logprob=logprob(context[:position]))
+            result.scored.add(id=admit.tokens[position], logprob=logprob(context(position)))
         if span.sample:
-            id = next_token(context, admit.choice)
+            id = next_token(context(span.start + len(span.tokens)), admit.choice)
             result.sampled.add(id=id, text=f"{id} ")
         return result

@@ -37,6 +37,7 @@ FAULTS = {
     "quantization_config": config(quantization_config={"quant_method": "awq"}),
     "hidden_act to 'mish'": config(hidden_act="mish"),
     "rope_type to 'proportional'": config(rope_parameters={"rope_type": "proportional", "rope_theta": 10.0}),
+    "partial_rotary_factor to 0.5": config(partial_rotary_factor=0.5),
     "config.json is not valid": config(hidden_size="wide"),
     "has shape [78, 131], but config.json implies [78, 130]": config(intermediate_size=130),
     "config.json is missing": lambda folder: (folder / "config.json").unlink(),

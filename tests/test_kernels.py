@@ -8,6 +8,7 @@ import torch
 
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_server.exchange import Exchange
+from tokenloom_server.models.description import Experts
 from tokenloom_server.ops.interface import Attention, Norm, Span
 from tokenloom_server.ops.kernel_paths import supported_paths
 from tokenloom_server.ops.native import NativeBackend
@@ -101,14 +102,14 @@ def test_norm_matches_torch(path, dtype, centered):
     torch.testing.assert_close(*outputs)
 
 
-def attend(backend, qkv, shape, chunk):
+def attend(backend, qkv, shape, chunk, **options):
     """One sequence, `chunk` tokens at a time, in scattered blocks of a cache that starts full of NaN."""
     heads, kv_heads, head_dim, group, first_head = shape
     blocks = random.Random(chunk).sample(range(50), 50)
     cache = backend.kv_cache(len(blocks), kv_heads, head_dim).fill_(math.nan)
     angles = torch.outer(torch.arange(len(qkv)), torch.logspace(0, -3, head_dim // 2))
     layer = Attention(
-        cache, torch.cat([angles.cos(), angles.sin()], 1), heads, head_dim, group, first_head, head_dim**-0.5
+        cache, torch.cat([angles.cos(), angles.sin()], 1), heads, head_dim, group, first_head, head_dim**-0.5, **options
     )
     x = buffer(backend, qkv, torch.float32)
     out = buffer(backend, torch.zeros(len(qkv), heads * head_dim), backend.operand_dtype)
@@ -118,6 +119,8 @@ def attend(backend, qkv, shape, chunk):
     for start in range(0, len(qkv), chunk):
         rows = qkv[start : start + chunk]
         x[: len(rows)] = rows
+        if layer.window:  # Other sequences may have these blocks by now.
+            cache[blocks[: max(0, start - layer.window + 1) // BLOCK_TOKENS]] = math.nan
         program.run([0] * len(rows), [Span(start, len(rows), blocks)])
         outputs.append(out[: len(rows)].to(torch.float32, copy=True))
     return torch.cat(outputs)
@@ -132,6 +135,52 @@ def test_attention_matches_torch_and_keeps_its_bits_in_any_chunks(path, dtype, s
     torch.testing.assert_close(whole, attend(REFERENCE, qkv, shape, len(qkv)), atol=tolerance, rtol=0)
     for chunk in 1, 7, 250:
         assert attend(native(path, dtype, threads=1), qkv, shape, chunk).equal(whole)
+
+
+def head_norm(seed):
+    return Norm(1 + torch.randn(22, generator=torch.Generator().manual_seed(seed)) / 9, None, 1e-3, centered=False)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"window": 1},
+        {"window": 37, "soft_cap": 1.5},
+        {"window": 260, "slopes": (0.5, 0.02, 0.004)},
+        {"query_norm": head_norm(1), "key_norm": head_norm(2)},
+    ],
+    ids=lambda options: "+".join(options),
+)
+def test_attentions_options(path, dtype, options):
+    shape, qkv = (3, 2, 22, 3, 2), torch.randn(531, 7 * 22)
+    whole = attend(native(path, dtype), qkv, shape, len(qkv), **options)
+    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
+    torch.testing.assert_close(whole, attend(REFERENCE, qkv, shape, 100, **options), atol=tolerance, rtol=0)
+    for chunk in 1, 7:
+        assert attend(native(path, dtype, threads=1), qkv, shape, chunk, **options).equal(whole)
+
+
+def mixture(backend, x, logits, weights, normalize):
+    experts = Experts(len(weights), 3, 0, normalize)
+    spread = buffer(backend, x.repeat(3, 1), backend.operand_dtype)
+    slots, out = (buffer(backend, torch.ones(len(x) * count, weights.shape[1]), torch.float32) for count in (3, 1))
+    program = backend.program()
+    routing = program.route(
+        buffer(backend, logits, torch.float32), buffer(backend, x, backend.operand_dtype), experts, spread
+    )
+    program.expert_linear(spread, [backend.matrix(weight.to(backend.dtype)) for weight in weights], routing, slots)
+    program.merge(slots, routing, out)
+    program.run([0] * len(x))
+    return out
+
+
+@pytest.mark.parametrize("normalize", [False, True])
+def test_experts_match_torch_and_a_non_finite_row_stays_alone(path, dtype, normalize):
+    x, logits, weights = torch.randn(40, 33).bfloat16().float(), torch.randn(40, 9), torch.randn(9, 21, 33).to(dtype)
+    logits[5, 8] = math.nan
+    whole = mixture(native(path, dtype), x, logits, weights, normalize)
+    torch.testing.assert_close(whole, mixture(REFERENCE, x, logits, weights, normalize), equal_nan=True)
+    assert mixture(native(path, dtype), x[7:8], logits[7:8], weights, normalize).equal(whole[7:8])
 
 
 def test_a_non_finite_token_reaches_no_earlier_block(path, dtype):

@@ -17,8 +17,9 @@ from tokenloom_router.scheduler.sequence import Finish, Sequence
 
 
 class Simulation:
-    def __init__(self, blocks, budget):
-        self.scheduler, self.shard, self.budget = Scheduler(BlockPool(blocks), budget), fake_shard.FakeShard(), budget
+    def __init__(self, blocks, budget, window=None):
+        self.scheduler, self.budget = Scheduler(BlockPool(blocks), budget, window), budget
+        self.shard = fake_shard.FakeShard(window)
         self.sequences, self.open, self.steps = [], {}, []
         self._ids = itertools.count(1)
 
@@ -48,10 +49,10 @@ class Simulation:
         for sequence, update in self.scheduler.commit(step, self.shard.run(step)):
             if update.finish:
                 del self.open[sequence.id]
-                check_output(sequence, update.finish)
+                check_output(sequence, update.finish, self.shard.window)
         pool = self.scheduler.pool
         assert pool.free + pool.cached + pool.held == pool.size
-        assert pool.held == len({block for sequence in self.open.values() for block in sequence.blocks})
+        assert pool.held == len({block for sequence in self.open.values() for block in sequence.held_blocks})
 
     def drain(self):
         for _ in range(20_000):
@@ -66,15 +67,15 @@ class Simulation:
         return sum(len(span.tokens) for step in self.steps for span in step.spans)
 
 
-def check_output(sequence, finish):
+def check_output(sequence, finish, window):
     request = sequence.request
     tokens, reason = list(request.prompt), Finish.LENGTH
     while len(tokens) < len(request.prompt) + request.max_new_tokens and reason is Finish.LENGTH:
-        tokens.append(fake_shard.next_token(tokens, sequence.choice))
+        tokens.append(fake_shard.next_token(tokens[-window:], sequence.choice))
         reason = Finish.EOS_TOKEN if tokens[-1] in request.eos_token_ids else reason
     assert (sequence.tokens, finish) == (tokens, reason)
     if request.prompt_logprobs and sequence.choice == 0:
-        expected = [None] + [fake_shard.logprob(tokens[:at]) for at in range(1, len(request.prompt))]
+        expected = [None] + [fake_shard.logprob(tokens[:at][-window:]) for at in range(1, len(request.prompt))]
         assert [(token.id, token.logprob) for token in sequence.scored] == list(zip(tokens, expected, strict=False))
 
 
@@ -102,9 +103,9 @@ moves = st.one_of(
 
 
 @settings(max_examples=300)
-@given(st.integers(6, 20), st.integers(1, 80), st.lists(moves, min_size=5, max_size=40))
-def test_output_is_the_undisturbed_one_whatever_happens_around_it(blocks, budget, script):
-    simulation = Simulation(blocks, budget)
+@given(st.integers(6, 20), st.integers(1, 80), st.none() | st.integers(1, 40), st.lists(moves, min_size=5, max_size=40))
+def test_output_is_the_undisturbed_one_whatever_happens_around_it(blocks, budget, window, script):
+    simulation = Simulation(blocks, budget, window)
     for move, value in script:
         if move == "add":
             simulation.add(**value)
@@ -134,6 +135,14 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once():
     simulation.drain()
     assert simulation.computed_tokens() == 160 + 6 * 5
     assert [sequence.cached_tokens for sequence in simulation.sequences] == [0] + [160] * 5
+
+
+def test_blocks_behind_the_window_return_to_the_pool():
+    simulation = Simulation(256 // BLOCK_TOKENS, 64, window=17)
+    for index in range(8):
+        simulation.add([index] * 20, 150)
+    simulation.drain()
+    assert sum(len(step.admit) for step in simulation.steps) == 8, "with two blocks each, none needs preempting"
 
 
 def test_choices_share_their_prompts_blocks():

@@ -1,26 +1,22 @@
 """Threads and limits follow the model and the container."""
 
-from types import SimpleNamespace
-
 import pytest
 import transformers
 
 from tokenloom_cli import machine, sizing
 from tokenloom_cli.machine import Machine
-from tokenloom_cli.settings import Dtype
+from tokenloom_cli.settings import Dtype, Settings
 from tokenloom_common.errors import FatalError
 from tokenloom_server.models import llama
 from tokenloom_server.models.description import Description, Source
 
 GB = 10**9
 CONFIG = transformers.LlamaConfig(num_key_value_heads=8, max_position_embeddings=131_072)  # About 12 GB in bfloat16.
-MODEL = Description(llama.describe(CONFIG)[0], {"embedding.weight": Source("a"), "head.weight": Source("b")})
+MODEL = Description(llama.describe(CONFIG, 1024)[0], {"embedding.weight": Source("a"), "head.weight": Source("b")})
 
 
 def plan(host, **flags):
-    unset = ["threads", "max_input_tokens", "max_total_tokens", "max_batch_prefill_tokens", "max_batch_total_tokens"]
-    settings = dict.fromkeys(unset) | {"num_shard": 1, "max_concurrent_requests": 128} | flags
-    return sizing.plan(SimpleNamespace(**settings), MODEL, Dtype.bfloat16, host)
+    return sizing.plan(Settings("model", **flags), MODEL, Dtype.bfloat16, host)
 
 
 @pytest.mark.parametrize(

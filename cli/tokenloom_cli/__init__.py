@@ -1,1 +1,1 @@
-"""What the `launcher` commands do. Only the `convert` subprocess imports torch."""
+"""What the `launcher` commands do. Only `convert` and `verify` import torch."""

@@ -4,7 +4,8 @@ import math
 import os
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,41 +19,41 @@ from tokenloom_server.models.families import bind, find_family
 _SAMPLING_FIELDS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
-@dataclass(frozen=True)
 class Model:
-    model_type: str
-    description: Description
-    files: dict[str, Path]  # By tensor name.
-    dtype: Dtype
-    text: TextSetup
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        # transformers starts three times as fast, in a third of the memory, when it cannot see torch.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+        from transformers import AutoConfig
 
+        self._config_file = folder / "config.json"
+        raw = checkpoint.read_json(self._config_file)
+        self._family = find_family(raw)
+        self.model_type: str = raw["model_type"]
+        with self._reading_config():
+            self._config = AutoConfig.for_model(**raw)
+        self._stored = checkpoint.stored_tensors(folder)
+        self.description = self.describe(sys.maxsize)
 
-def load(folder: Path, settings: Settings) -> Model:
-    # transformers starts three times as fast, in a third of the memory, when it cannot see torch.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    from transformers import AutoConfig
+        used = {source.name: self._stored[source.name] for source in self.description.parameters.values()}
+        self.files = {name: tensor.file for name, tensor in used.items()}
+        self.dtype = _dtype(used, settings.dtype)
+        self.text = _text_setup(folder, self._config, self.description.architecture.vocab_size, settings)
 
-    raw = checkpoint.read_json(folder / "config.json")
-    family = find_family(raw)
-    try:
-        config = AutoConfig.for_model(**raw)
-        architecture, layout = family(config)
-    except FatalError:
-        raise
-    except Exception as error:  # transformers' checks raise errors of many kinds.
-        raise FatalError(f"{folder / 'config.json'} is not valid: {_flat(error)}") from None
+    def describe(self, max_total_tokens: int) -> Description:
+        """The model as it runs under this limit. Only rotary scaling may depend on it, so no size does."""
+        with self._reading_config():
+            architecture, layout = self._family(self._config, max_total_tokens)
+        return bind(architecture, layout, {name: tensor.shape for name, tensor in self._stored.items()})
 
-    stored = checkpoint.stored_tensors(folder)
-    description = bind(architecture, layout, {name: tensor.shape for name, tensor in stored.items()})
-    used = {source.name: stored[source.name] for source in description.parameters.values()}
-    return Model(
-        model_type=raw["model_type"],
-        description=description,
-        files={name: tensor.file for name, tensor in used.items()},
-        dtype=_dtype(used, settings.dtype),
-        text=_text_setup(folder, config, architecture.vocab_size, settings),
-    )
+    @contextmanager
+    def _reading_config(self) -> Iterator[None]:
+        try:
+            yield
+        except FatalError:
+            raise
+        except Exception as error:  # transformers' checks raise errors of many kinds.
+            raise FatalError(f"{self._config_file} is not valid: {_flat(error)}") from None
 
 
 def _dtype(tensors: dict[str, checkpoint.StoredTensor], chosen: Dtype | None) -> Dtype:

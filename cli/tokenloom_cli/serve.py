@@ -3,6 +3,8 @@
 import hashlib
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from importlib.metadata import version
 from multiprocessing.pool import ThreadPool
@@ -12,46 +14,59 @@ from loguru import logger
 
 from tokenloom_cli import checkpoint, hub, machine, model, sizing
 from tokenloom_cli.settings import Backend, Settings
-from tokenloom_cli.supervisor import supervise
+from tokenloom_cli.supervisor import Supervisor, supervise
 from tokenloom_common.config import Bound, Deployment, Listen, Serving
 from tokenloom_common.errors import FatalError
 from tokenloom_server.config import NUMERICS_VERSION, ShardConfig, ShardReady
+from tokenloom_server.models.description import Description
 from tokenloom_server.models.families import find_family
 from tokenloom_server.ops.kernel_paths import supported_paths
 
 
 def serve(settings: Settings) -> NoReturn:
+    with started(settings, signal_status=0) as (supervisor, bound):
+        logger.bind(**asdict(bound)).info(f"Ready: gRPC on {bound.grpc_address}, HTTP on {bound.http_address}")
+        supervisor.watch()
+
+
+def read_model(settings: Settings) -> tuple[hub.Snapshot, model.Model]:
+    progress = not settings.json_output
+    snapshot = hub.resolve(
+        settings.model_id, settings.revision, update=False, show_progress=progress, check_config=find_family
+    )
+    return snapshot, model.Model(snapshot.folder, settings)
+
+
+@contextmanager
+def started(settings: Settings, signal_status: int = 1) -> Iterator[tuple[Supervisor, Bound]]:
+    """A server that is ready. Leaving the block stops it, and so does a signal, which exits with `signal_status`."""
     kernel_path = _kernel_path(settings)
     shared_memory = settings.shared_memory and settings.num_shard > 1 and settings.backend is Backend.native
     fds = [os.memfd_create("tokenloom")] if shared_memory else []
 
-    with supervise(settings.json_output, settings.startup_timeout) as supervisor:
+    with supervise(settings.json_output, settings.startup_timeout, signal_status) as supervisor:
         # All start now, so that they import their libraries while the model is resolved.
         router = supervisor.start("router", "tokenloom_router")
         shards = [supervisor.start(f"shard {rank}", "tokenloom_server", fds) for rank in range(settings.num_shard)]
+        for fd in fds:
+            os.close(fd)  # The shards hold it now, under the same number.
         listen = Listen(
             settings.hostname, settings.grpc_port, settings.port, settings.payload_limit, settings.max_connection_age
         )
         (bound,) = supervisor.ask({router: listen}, Bound)
         logger.bind(**asdict(bound)).info(f"Loading {settings.model_id}")
 
-        snapshot = hub.resolve(
-            settings.model_id,
-            settings.revision,
-            update=False,
-            show_progress=not settings.json_output,
-            check_config=find_family,
-        )
-        loaded = model.load(snapshot.folder, settings)
+        snapshot, loaded = read_model(settings)
         host = machine.inspect()
         size = sizing.plan(settings, loaded.description, loaded.dtype, host)
+        description = loaded.describe(size.limits.max_total_tokens)
         _log_plan(settings, loaded, kernel_path, host, size)
 
         configs = {
             shard: ShardConfig(
                 rank=rank,
                 shards=settings.num_shard,
-                description=loaded.description,
+                description=description,
                 files=loaded.files,
                 tokenizer_json=loaded.text.tokenizer_json if rank == 0 else "",
                 dtype=loaded.dtype.value,
@@ -68,7 +83,7 @@ def serve(settings: Settings) -> NoReturn:
         with ThreadPool(host.cores) as pool:
             digests = pool.map_async(checkpoint.verified_sha256, sorted(set(loaded.files.values())))
             supervisor.ask(configs, ShardReady)
-            fingerprint = _fingerprint(digests.get(), loaded, settings.backend, kernel_path)
+            fingerprint = _fingerprint(digests.get(), loaded, description, settings.backend, kernel_path)
 
         deployment = Deployment(
             model_id=settings.model_id,
@@ -85,10 +100,10 @@ def serve(settings: Settings) -> NoReturn:
             step_timeout=settings.step_timeout,
             limits=size.limits,
             text=loaded.text,
+            window=description.architecture.window,
         )
         supervisor.ask({router: deployment}, Serving)
-        logger.bind(**asdict(bound)).info(f"Ready: gRPC on {bound.grpc_address}, HTTP on {bound.http_address}")
-        supervisor.watch()
+        yield supervisor, bound
 
 
 def _kernel_path(settings: Settings) -> str:
@@ -102,9 +117,11 @@ def _kernel_path(settings: Settings) -> str:
     return str(settings.kernel_path or paths[0])
 
 
-def _fingerprint(digests: list[str], loaded: model.Model, backend: Backend, kernel_path: str) -> str:
+def _fingerprint(
+    digests: list[str], loaded: model.Model, description: Description, backend: Backend, kernel_path: str
+) -> str:
     """Covers what decides the bits, and nothing that does not, such as shards, threads and limits."""
-    files = digests, asdict(loaded.description.architecture), asdict(loaded.text)
+    files = digests, asdict(description.architecture), asdict(loaded.text)
     parts = files, loaded.dtype.value, backend.value, kernel_path, platform.machine(), NUMERICS_VERSION
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 

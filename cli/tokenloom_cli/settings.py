@@ -8,9 +8,6 @@ from enum import StrEnum, auto
 
 from tokenloom_common.errors import FatalError
 
-DEFAULT_HOSTNAME = "127.0.0.1"
-DEFAULT_GRPC_PORT = 50051
-
 
 class Device(StrEnum):
     auto = "auto"
@@ -44,29 +41,29 @@ class Settings:
     """None means that the value is derived from the model and the machine."""
 
     model_id: str
-    revision: str | None
-    num_shard: int
-    device: Device
-    dtype: Dtype | None
-    hostname: str
-    grpc_port: int
-    port: int
-    max_input_tokens: int | None
-    max_total_tokens: int | None
-    max_batch_prefill_tokens: int | None
-    max_batch_total_tokens: int | None
-    max_concurrent_requests: int
-    payload_limit: int
-    default_stop: tuple[str, ...]
-    generation_config: GenerationConfig
-    json_output: bool
-    backend: Backend
-    kernel_path: KernelPath | None
-    threads: int | None
-    shared_memory: bool
-    startup_timeout: float
-    step_timeout: float
-    max_connection_age: float
+    revision: str | None = None
+    num_shard: int = 1
+    device: Device = Device.auto
+    dtype: Dtype | None = None
+    hostname: str = "127.0.0.1"
+    grpc_port: int = 50051
+    port: int = 3000
+    max_input_tokens: int | None = None
+    max_total_tokens: int | None = None
+    max_batch_prefill_tokens: int | None = None
+    max_batch_total_tokens: int | None = None
+    max_concurrent_requests: int = 128
+    payload_limit: int = 4 << 20
+    default_stop: tuple[str, ...] = ()
+    generation_config: GenerationConfig = GenerationConfig.none
+    json_output: bool = False
+    backend: Backend = Backend.native
+    kernel_path: KernelPath | None = None
+    threads: int | None = None
+    shared_memory: bool = True
+    startup_timeout: float = 900
+    step_timeout: float = 300
+    max_connection_age: float = 45
 
 
 def hostname(flag: str | None, environment: str | None) -> str:
@@ -76,7 +73,7 @@ def hostname(flag: str | None, environment: str | None) -> str:
     try:
         return str(ipaddress.ip_address(environment or ""))
     except ValueError:
-        return DEFAULT_HOSTNAME
+        return Settings.hostname
 
 
 def stop_strings(flag: str, values: list[str] | None) -> tuple[str, ...]:

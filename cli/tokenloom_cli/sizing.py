@@ -37,7 +37,7 @@ def plan(settings: Settings, description: Description, dtype: Dtype, machine: Ma
     threads = settings.threads or max(1, machine.cores // shards)
     working = min(threads * shards, machine.cores)
 
-    affordable = int(_PREFILL_WORK_PER_THREAD * working / description.parameter_count()) // 64 * 64
+    affordable = int(_PREFILL_WORK_PER_THREAD * working / description.active_parameter_count()) // 64 * 64
     prefill = settings.max_batch_prefill_tokens or min(max(affordable, _PREFILL_RANGE[0]), _PREFILL_RANGE[1])
     itemsize = 4 if dtype is Dtype.float32 else 2
     fixed = _fixed_bytes(description, itemsize, shards, rows=prefill + settings.max_concurrent_requests)
@@ -78,7 +78,9 @@ def _fixed_bytes(description: Description, itemsize: int, shards: int, rows: int
     model = description.architecture
     # Several shards keep a tied table twice, and loading holds one more matrix for a moment.
     weights = (description.parameter_count() + 2 * model.vocab_size * model.hidden) * itemsize
-    row = 2 * model.hidden + 2 * (model.heads + model.kv_heads) * model.head_dim + model.mlp
+    row = 4 * model.hidden + 2 * (model.heads + model.kv_heads) * model.head_dim + model.mlp
+    if model.experts:
+        row += model.experts.active * (2 * model.hidden + model.experts.mlp)
     buffers = 4 * (rows * row + LOGIT_ROWS * model.vocab_size)
     return weights + _ROUTER_BYTES + shards * (_SHARD_BYTES + buffers)
 
@@ -86,4 +88,4 @@ def _fixed_bytes(description: Description, itemsize: int, shards: int, rows: int
 def _kv_bytes_per_token(model: Architecture, itemsize: int, shards: int) -> int:
     kv_heads = sum(length(kv_heads_for(heads, model)) for heads in split(model.heads, shards))
     padded_head_dim = -(-model.head_dim // 16) * 16
-    return 2 * model.layers * kv_heads * padded_head_dim * itemsize
+    return 2 * len(model.layers) * kv_heads * padded_head_dim * itemsize

@@ -112,12 +112,12 @@ class Supervisor:
 
 
 @contextlib.contextmanager
-def supervise(json_output: bool, startup_timeout: float) -> Iterator[Supervisor]:
+def supervise(json_output: bool, startup_timeout: float, signal_status: int) -> Iterator[Supervisor]:
     """If the launcher is killed outright, the children see their links close and end by themselves."""
-    endings = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+    endings = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     for number in endings:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup ignores it on purpose.
-            signal.signal(number, lambda *_: sys.exit(0))
+        if number != signal.SIGHUP or endings[number] != signal.SIG_IGN:  # nohup ignores it on purpose.
+            signal.signal(number, lambda *_: sys.exit(signal_status))
     with tempfile.TemporaryDirectory(prefix="tokenloom-") as folder:
         supervisor = Supervisor(Path(folder).absolute(), json_output, startup_timeout)
         try:
@@ -127,3 +127,5 @@ def supervise(json_output: bool, startup_timeout: float) -> Iterator[Supervisor]
                 signal.signal(number, signal.SIG_IGN)
             for child in supervisor.children:  # The router first, so that it tells its callers.
                 child.stop()
+    for number, handler in endings.items():
+        signal.signal(number, handler)

@@ -64,6 +64,7 @@ class Deployment:
     step_timeout: float
     limits: Limits
     text: TextSetup
+    window: int | None = None  # No layer sees more tokens than this.
 
 
 @dataclass(frozen=True)

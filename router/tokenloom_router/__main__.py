@@ -24,7 +24,8 @@ async def route(launcher: Launcher) -> None:
     deployment = await asyncio.to_thread(launcher.receive, Deployment)
     limits = deployment.limits
     shards = Shards(deployment.shards, deployment.step_timeout)
-    scheduler = Scheduler(BlockPool(limits.max_batch_total_tokens // BLOCK_TOKENS), limits.max_batch_prefill_tokens)
+    pool = BlockPool(limits.max_batch_total_tokens // BLOCK_TOKENS)
+    scheduler = Scheduler(pool, limits.max_batch_prefill_tokens, deployment.window)
     engine = Engine(scheduler, shards.run)
     await shards.connect()
 

@@ -32,7 +32,7 @@ struct Task {
   int64_t kv_head;
 
   const int64_t dim = padded_head_dim(layer.head_dim);
-  const int64_t first_head = std::max<int64_t>(0, kv_head* layer.group - layer.first_head);
+  const int64_t first_head = std::max(layer.first_head, (kv_head * layer.group)) - layer.first_head;
   const int64_t heads = std::min(layer.heads, (kv_head + 1) * layer.group - layer.first_head) - first_head;
 
   T* keys(int64_t position) const {
@@ -40,11 +40,19 @@ struct Task {
   }
   T* values(int64_t position) const { return keys(position) + kBlockTokens * dim; }
 
-  // A head of one of the piece's tokens in `qkv`, rotated if it is a query or a key.
-  const float* take_head(int64_t token, int64_t head) const {
-    float* values = qkv.row<float>(piece.row + token) + head * layer.head_dim;
-    if (layer.rotary.data && head < layer.heads + layer.kv_heads())
-      rotate(values, layer.rotary.row<float>(piece.position + token), layer.rotary.columns / 2);
+  int64_t first_visible(int64_t position) const {
+    return layer.window ? std::max<int64_t>(0, position - layer.window + 1) : 0;
+  }
+
+  float* head_of(int64_t token, int64_t head) const {
+    return qkv.row<float>(piece.row + token) + head * layer.head_dim;
+  }
+
+  // A query or a key of one of the piece's tokens, normed and rotated.
+  const float* prepare(int64_t token, int64_t head, const std::optional<Norm>& norm) const {
+    float* values = head_of(token, head);
+    if (norm) normalize_in_place(values, *norm);
+    if (layer.rotary.data) rotate(values, layer.rotary.row<float>(piece.position + token), layer.rotary.columns / 2);
     return values;
   }
 
@@ -52,8 +60,8 @@ struct Task {
     T *to_keys = keys(piece.position), *to_values = values(piece.position);
     for (int64_t token = 0; token < piece.count; token++) {
       const int64_t slot = (piece.position + token) % kBlockTokens;
-      const float* key = take_head(token, layer.heads + kv_head);
-      const float* value = take_head(token, layer.heads + layer.kv_heads() + kv_head);
+      const float* key = prepare(token, layer.heads + kv_head, layer.key_norm);
+      const float* value = head_of(token, layer.heads + layer.kv_heads() + kv_head);
       for (int64_t at = 0; at < dim; at += kLanes) {
         T narrow[kLanes];
         store(narrow, load(key + at, layer.head_dim - at));
@@ -70,7 +78,7 @@ struct Task {
   }
 
   // scores[row][key] = queries[row] . keys[start + key], for whole tiles of keys from `start` past `end`.
-  // What it reads at or after `end` is masked by `soften`.
+  // What it reads at or after `end` is masked by `adjust`.
   template <int Rows, bool Cold>
   __attribute__((noinline)) void score(const Operand* queries, int64_t start, int64_t end, float* scores) const {
     constexpr int64_t kStepElements = kBlockTokens * kPack;
@@ -98,12 +106,26 @@ struct Task {
     }
   }
 
-  // Turns a row's scores into weights, of which the first `visible` of `width` are not zero, and
-  // rescales its running sums to the new peak.
-  void soften(float* scores, int32_t visible, int32_t width, float& peak, float* total, float* sums,
-              Operand* weights) const {
-    for (int32_t at = visible / kLanes * kLanes; at < width; at += kLanes)
-      store(scores + at, lane_numbers() < visible - at ? load(scores + at) : -kInfinity);
+  // Caps, biases and masks a row's scores for `width` keys from `start`. They stay unscaled.
+  void adjust(float* scores, int64_t row, int64_t start, int32_t width) const {
+    const int64_t position = piece.position + row / heads;
+    const int32_t own = position - start, first = first_visible(position) - start;
+    if (layer.soft_cap != 0)
+      for (int32_t at = 0; at < width; at += kLanes)
+        store(scores + at, soft_cap(load(scores + at), layer.soft_cap / layer.scale));
+    if (!layer.slopes.empty()) {
+      const float slope = layer.slopes[first_head + row % heads] / layer.scale;
+      for (int32_t at = 0; at < width; at += kLanes)
+        store(scores + at, load(scores + at) + slope * __builtin_convertvector(lane_numbers() + (at - own), Vec));
+    }
+    for (int32_t at = 0; at < std::min(first, width); at += kLanes)
+      store(scores + at, lane_numbers() >= first - at ? load(scores + at) : -kInfinity);
+    for (int32_t at = (own + 1) / kLanes * kLanes; at < width; at += kLanes)
+      store(scores + at, lane_numbers() <= own - at ? load(scores + at) : -kInfinity);
+  }
+
+  // Turns a row's scores into weights, and rescales its running sums to the new peak.
+  void soften(const float* scores, int32_t width, float& peak, float* total, float* sums, Operand* weights) const {
     Vec highest = splat(-kInfinity);
     for (int32_t at = 0; at < width; at += kLanes) highest = max(highest, load(scores + at));
     const float scale = layer.scale * kLog2E, new_peak = std::max(peak, max_lanes(highest) * scale);
@@ -148,28 +170,33 @@ struct Task {
     float* sums = sum_space.get(rows * (dim + kLanes + 1));
     float *totals = sums + rows * dim, *peaks = totals + rows * kLanes;
     std::fill(sums, peaks, 0.0f);
-    std::fill_n(peaks, rows, -kInfinity);
+    // Finite, because a window may hide a whole stretch from a row.
+    std::fill_n(peaks, rows, std::numeric_limits<float>::lowest());
     for (int64_t row = 0; row < rows; row++) {
-      const float* query = take_head(row / heads, first_head + row % heads);
+      const float* query = prepare(row / heads, first_head + row % heads, layer.query_norm);
       for (int64_t at = 0; at < dim; at += kLanes)
         store(queries + row * dim + at, load(query + at, layer.head_dim - at));
     }
 
     alignas(kCacheLine) float scores[kTileRows * kStretch];
     alignas(kCacheLine) Operand weights[kTileRows * kStretch];
-    for (int64_t start = 0; start <= piece.position; start += kStretch) {
-      auto end_for = [&](int64_t row) { return std::min(start + kStretch, piece.position + row / heads + 1); };
+    const int64_t oldest = first_visible(piece.position) / kBlockTokens * kBlockTokens;
+    for (int64_t start = oldest, stop; start <= piece.position; start = stop) {
+      stop = round_up(start + 1, kStretch);
       for (int64_t tile = 0; tile < tiles; tile++) {
         const int64_t first = rows * tile / tiles, height = rows * (tile + 1) / tiles - first;
-        const int64_t end = end_for(first + height - 1), width = round_up(end - start, kBlockTokens);
+        const int64_t end = std::min(stop, piece.position + (first + height - 1) / heads + 1);
+        const int64_t width = round_up(end - start, kBlockTokens);
         with_constant<kTileRows>(height, [&](auto kRows) {
           if (tile == 0)
             score<kRows, true>(queries + first * dim, start, end, scores);
           else
             score<kRows, false>(queries + first * dim, start, end, scores);
-          for (int64_t r = 0, row = first; r < kRows; r++, row++)
-            soften(scores + r * kStretch, end_for(row) - start, width, peaks[row], totals + row * kLanes,
-                   sums + row * dim, weights + r * kStretch);
+          for (int64_t r = 0, row = first; r < kRows; r++, row++) {
+            adjust(scores + r * kStretch, row, start, width);
+            soften(scores + r * kStretch, width, peaks[row], totals + row * kLanes, sums + row * dim,
+                   weights + r * kStretch);
+          }
           for (int64_t column = 0; column < dim; column += kTileColumns)
             with_constant<kTileVectors>((dim - column) / kLanes, [&](auto kVectors) {
               weigh<kRows, kVectors>(weights, start, end, column, sums + first * dim);

@@ -1,7 +1,10 @@
 // Causal attention over a paged KV cache.
 #pragma once
 
+#include <optional>
+
 #include "batch.h"
+#include "norm.h"
 #include "pool.h"
 
 namespace tokenloom::KERNEL_PATH {
@@ -16,6 +19,10 @@ struct Attention {
   int64_t group;       // Query heads for each KV head, in the whole model.
   int64_t first_head;  // This rank's first query head, counted from the start of its group.
   float scale;
+  int64_t window;             // A query sees this many keys, its own included. 0: all of them.
+  float soft_cap;             // 0: none.
+  std::vector<float> slopes;  // ALiBi's, for each of this rank's heads, or empty.
+  std::optional<Norm> query_norm, key_norm;
 
   int64_t kv_heads() const { return ceil_div(first_head + heads, group); }
 };
@@ -23,9 +30,9 @@ struct Attention {
 constexpr int64_t padded_head_dim(int64_t head_dim) { return round_up(head_dim, kLanes); }
 constexpr int64_t head_block_elements(int64_t head_dim) { return 2 * kBlockTokens * padded_head_dim(head_dim); }
 
-// `qkv` holds each row's queries, keys and values in fp32, and is rotated in place. Every row's keys
+// `qkv` holds each row's queries, keys and values in fp32, and is changed in place. Every row's keys
 // and values are cached before any row attends, so a span may read blocks that another span of the
-// same batch fills.
+// same batch fills. Blocks wholly behind the window are never read.
 void attend(Pool& pool, const Attention& attention, const Batch& batch, View qkv, View out);
 
 }  // namespace tokenloom::KERNEL_PATH

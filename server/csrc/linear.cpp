@@ -36,11 +36,11 @@ ALWAYS_INLINE Vec activate(Activation activation, Vec x) {
 }
 
 // Adds `steps` steps of depth to a tile of sums, and prefetches Lines lines from `ahead` in each.
-template <class T, int Rows, int Lines>
+template <class T, int Rows, int Vectors, int Lines>
 __attribute__((noinline)) void multiply(const typename Product<T>::Operand* x, int64_t stride, const T* weights,
                                         int64_t steps, float* sums, bool resume, const char* ahead, int64_t pace) {
   constexpr int kPack = Product<T>::kPack;
-  Tile<T, Rows, kTileVectors> tile;
+  Tile<T, Rows, Vectors> tile;
   resume ? tile.resume(sums, kTileColumns) : tile.clear();
   for (; steps > 0; steps--, x += kPack, weights += kTileColumns * kPack, ahead += pace) {
     UNROLLED for (int line = 0; line < Lines; line++)
@@ -80,6 +80,7 @@ struct Linear {
   void run_panel(int64_t panel, int64_t first_tile, int64_t count) const {
     alignas(kCacheLine) float sums[kRunTiles][kTileRows * kTileColumns];
     const char* panel_start = static_cast<const char*>(matrix.data) + panel * steps * kStepBytes;
+    const bool half_empty = !matrix.gated && matrix.outputs - panel * kTileColumns <= kTileColumns / 2;
     for (int64_t step = 0; step < steps; step += chunk_steps) {
       const int64_t length = std::min(chunk_steps, steps - step);
       const bool last = step + length == steps;
@@ -91,7 +92,9 @@ struct Linear {
       for (int64_t i = 0; i < count; i++) {
         const int64_t row = first_row(first_tile + i), height = first_row(first_tile + i + 1) - row;
         with_constant<kTileRows>(height, [&](auto kRows) {
-          auto kernel = pace > kCacheLine ? multiply<T, kRows, kStepLines> : multiply<T, kRows, 1>;
+          auto kernel =
+              pace > kCacheLine ? multiply<T, kRows, kTileVectors, kStepLines> : multiply<T, kRows, kTileVectors, 1>;
+          if (half_empty) kernel = multiply<T, kRows, kTileVectors / 2, 1>;
           kernel(x.row<Operand>(row) + step * kPack, x.stride, reinterpret_cast<const T*>(chunk), length, sums[i],
                  step > 0, next + i * length * pace, pace);
         });

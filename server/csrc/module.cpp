@@ -32,6 +32,11 @@ View view(const Tensor& tensor) {
   return {tensor.data(), dtype_of(tensor), int64_t(tensor.shape(0)), int64_t(tensor.shape(1)), tensor.stride(0)};
 }
 
+template <class T>
+T field(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
+}
+
 std::vector<float> copy(const std::optional<Floats>& values) {
   return values ? std::vector<float>(values->data(), values->data() + values->size()) : std::vector<float>();
 }
@@ -54,16 +59,15 @@ Matrix make_matrix(Pool& pool, Tensor weight, std::optional<Floats> bias, bool g
 }
 
 Sampling read_sampling(nb::handle sampling) {
-  auto number = [&](const char* name) { return nb::cast<float>(sampling.attr(name)); };
-  return {nb::cast<double>(sampling.attr("temperature")),
-          nb::cast<int64_t>(sampling.attr("top_k")),
-          number("top_p"),
-          number("min_p"),
-          number("typical_p"),
-          number("repetition_penalty"),
-          number("frequency_penalty"),
-          number("presence_penalty"),
-          nb::cast<decltype(Sampling::logit_bias)>(sampling.attr("logit_bias"))};
+  return {field<double>(sampling, "temperature"),
+          field<int64_t>(sampling, "top_k"),
+          field<float>(sampling, "top_p"),
+          field<float>(sampling, "min_p"),
+          field<float>(sampling, "typical_p"),
+          field<float>(sampling, "repetition_penalty"),
+          field<float>(sampling, "frequency_penalty"),
+          field<float>(sampling, "presence_penalty"),
+          field<decltype(Sampling::logit_bias)>(sampling, "logit_bias")};
 }
 
 // `draws` holds a `Draw` of tokenloom_server.ops for each of the first rows of `logits`.
@@ -79,18 +83,18 @@ std::vector<std::optional<Drawn>> sample_rows(Pool& pool, Tensor logits, nb::lis
   for (int64_t row = 0; row < count; row++) {
     nb::handle from = draws[row];
     Draw& draw = parsed[row];
-    draw.top_logprobs = nb::cast<std::optional<int32_t>>(from.attr("top_logprobs")).value_or(-1);
+    draw.top_logprobs = field<std::optional<int32_t>>(from, "top_logprobs").value_or(-1);
     if (nb::hasattr(from, "target")) {
-      draw.target = nb::cast<int32_t>(from.attr("target"));
+      draw.target = field<int32_t>(from, "target");
       require(known(draw.target), "a token is outside the vocabulary");
       continue;
     }
     draw.sampling = &(samplings[row] = read_sampling(from.attr("sampling")));
-    draw.noise_key = nb::cast<uint64_t>(from.attr("noise_key"));
-    histories[row] = nb::cast<Ids>(from.attr("history"));
+    draw.noise_key = field<uint64_t>(from, "noise_key");
+    histories[row] = field<Ids>(from, "history");
     draw.history = {histories[row].data(), histories[row].size()};
-    draw.prompt_length = nb::cast<int64_t>(from.attr("prompt_length"));
-    draw.banned = nb::cast<std::vector<int32_t>>(from.attr("banned"));
+    draw.prompt_length = field<int64_t>(from, "prompt_length");
+    draw.banned = field<std::vector<int32_t>>(from, "banned");
     require(std::ranges::all_of(draw.history, known) && std::ranges::all_of(draw.banned, known) &&
                 std::ranges::all_of(draw.sampling->logit_bias, known, &std::pair<int32_t, float>::first),
             "a token is outside the vocabulary");
@@ -103,34 +107,70 @@ std::vector<std::optional<Drawn>> sample_rows(Pool& pool, Tensor logits, nb::lis
   return drawn;
 }
 
+// These two read the dataclasses of the same names in tokenloom_server.ops.
+std::optional<Norm> read_norm(nb::handle norm) {
+  if (norm.is_none()) return std::nullopt;
+  return Norm{copy(field<Floats>(norm, "weight")), copy(field<std::optional<Floats>>(norm, "bias")),
+              field<float>(norm, "epsilon"), field<bool>(norm, "centered")};
+}
+
+Attention read_attention(nb::handle layer) {
+  const auto rotary = field<std::optional<Tensor>>(layer, "rotary");
+  return {.cache = view(field<Tensor>(layer, "cache")),
+          .rotary = rotary ? view(*rotary) : View{},
+          .heads = field<int64_t>(layer, "heads"),
+          .head_dim = field<int64_t>(layer, "head_dim"),
+          .group = field<int64_t>(layer, "group"),
+          .first_head = field<int64_t>(layer, "first_head"),
+          .scale = field<float>(layer, "scale"),
+          .window = field<std::optional<int64_t>>(layer, "window").value_or(0),
+          .soft_cap = field<std::optional<float>>(layer, "soft_cap").value_or(0),
+          .slopes = field<std::vector<float>>(layer, "slopes"),
+          .query_norm = read_norm(layer.attr("query_norm")),
+          .key_norm = read_norm(layer.attr("key_norm"))};
+}
+
 void bind_program(nb::module_& module) {
-  nb::class_<Program>(module, "Program")
-      .def(nb::init<Pool&>(), nb::keep_alive<1, 2>())
-      .def("embed", [](Program& self, const Matrix& table, Tensor out,
-                       bool by_position) { self.embed(table, view(out), by_position); })
-      .def("select", [](Program& self, Tensor x, Tensor out) { self.select(view(x), view(out)); })
-      .def("norm", [](Program& self, Tensor x, Floats weight, std::optional<Floats> bias, float epsilon, bool centered,
-                      Tensor out) { self.norm(view(x), {copy(weight), copy(bias), epsilon, centered}, view(out)); })
-      .def("linear", [](Program& self, Tensor x, const Matrix& matrix, Tensor out, Activation activation,
-                        bool add) { self.linear(view(x), matrix, view(out), activation, add); })
-      .def("attention",
-           [](Program& self, Tensor qkv, Tensor cache, std::optional<Tensor> rotary, int heads, int head_dim, int group,
-              int first_head, float scale, Tensor out) {
-             const Attention layer{view(cache), rotary ? view(*rotary) : View{}, heads, head_dim, group, first_head,
-                                   scale};
-             self.attention(view(qkv), layer, view(out));
-           })
-      .def("barrier",
-           [](Program& self, nb::ndarray<uint8_t, nb::c_contig> memory, int ranks, double timeout) {
-             require(memory.size() >= sizeof(Barrier), "the barrier does not fit its memory");
-             self.barrier(reinterpret_cast<Barrier*>(memory.data()), ranks, timeout);
-           })
-      .def("call", &Program::call)
-      .def("run", [](const Program& self, std::vector<int32_t> ids, std::vector<Span> spans) {
-        const Batch batch(std::move(ids), std::move(spans));
-        nb::gil_scoped_release unlocked;
-        self.run(batch);
-      });
+  nb::class_<Routing>(module, "Routing").def(nb::init<int64_t, int64_t, bool>());
+  nb::class_<Program> program(module, "Program");
+  program.def(nb::init<Pool&>(), nb::keep_alive<1, 2>());
+  program.def("embed", [](Program& self, const Matrix& table, Tensor out, bool by_position) {
+    self.embed(table, view(out), by_position);
+  });
+  program.def("select", [](Program& self, Tensor x, Tensor out) { self.select(view(x), view(out)); });
+  program.def("norm", [](Program& self, Tensor x, nb::handle norm, Tensor out) {
+    self.norm(view(x), read_norm(norm).value(), view(out));
+  });
+  program.def("linear", [](Program& self, Tensor x, const Matrix& matrix, Tensor out, Activation activation, bool add) {
+    self.linear(view(x), matrix, view(out), activation, add);
+  });
+  program.def("attention", [](Program& self, Tensor qkv, nb::handle layer, Tensor out) {
+    self.attention(view(qkv), read_attention(layer), view(out));
+  });
+  program.def("scale", [](Program& self, Tensor x, Tensor out, float factor, bool add) {
+    self.scale(view(x), view(out), factor, add);
+  });
+  program.def("soft_cap", [](Program& self, Tensor x, float cap) { self.soft_cap(view(x), cap); });
+  program.def("route", [](Program& self, Tensor logits, Tensor x, Routing& routing, Tensor spread) {
+    self.route(view(logits), view(x), routing, view(spread));
+  });
+  program.def("expert_linear", [](Program& self, Tensor x, std::vector<const Matrix*> matrices, const Routing& routing,
+                                  Tensor out, Activation activation) {
+    self.expert_linear(view(x), std::move(matrices), routing, view(out), activation);
+  });
+  program.def("merge", [](Program& self, Tensor x, const Routing& routing, Tensor out) {
+    self.merge(view(x), routing, view(out));
+  });
+  program.def("barrier", [](Program& self, nb::ndarray<uint8_t, nb::c_contig> memory, int ranks, double timeout) {
+    require(memory.size() >= sizeof(Barrier), "the barrier does not fit its memory");
+    self.barrier(reinterpret_cast<Barrier*>(memory.data()), ranks, timeout);
+  });
+  program.def("call", &Program::call);
+  program.def("run", [](const Program& self, std::vector<int32_t> ids, std::vector<Span> spans) {
+    const Batch batch(std::move(ids), std::move(spans));
+    nb::gil_scoped_release unlocked;
+    self.run(batch);
+  });
 }
 
 // The paths that this processor can run, best first. Python asks the portable module.

@@ -28,6 +28,8 @@ void normalize_row(const float* x, const Norm& norm, Out* out, int32_t width) {
 
 }  // namespace
 
+void normalize_in_place(float* row, const Norm& norm) { normalize_row(row, norm, row, norm.weight.size()); }
+
 void normalize(Pool& pool, View x, const Norm& norm, View out, int64_t rows) {
   with_type(out.dtype, [&]<class Out>(Out) {
     pool.for_each(rows, 8, [&](int64_t row) { normalize_row(x.row<float>(row), norm, out.row<Out>(row), x.columns); });

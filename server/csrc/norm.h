@@ -14,5 +14,6 @@ struct Norm {
 };
 
 void normalize(Pool& pool, View x, const Norm& norm, View out, int64_t rows);
+void normalize_in_place(float* row, const Norm& norm);
 
 }  // namespace tokenloom::KERNEL_PATH

@@ -1,9 +1,18 @@
 #include "program.h"
 
+#include "elementwise.h"
+
 namespace tokenloom::KERNEL_PATH {
 namespace {
 
 bool holds(View view, Dtype dtype, int64_t columns) { return view.dtype == dtype && view.columns == columns; }
+
+void check_product(View x, const Matrix& matrix, View out) {
+  const Dtype operand = operand_dtype(matrix.dtype);
+  require(holds(x, operand, matrix.depth) && x.stride >= matrix.padded_depth(), "linear: the input does not fit");
+  require(holds(out, operand, matrix.outputs) || holds(out, Dtype::float32, matrix.outputs),
+          "linear: the output does not fit");
+}
 
 }  // namespace
 
@@ -32,10 +41,7 @@ void Program::norm(View x, Norm norm, View out) {
 }
 
 void Program::linear(View x, const Matrix& matrix, View out, Activation activation, bool add) {
-  const Dtype operand = operand_dtype(matrix.dtype);
-  require(holds(x, operand, matrix.depth) && x.stride >= matrix.padded_depth(), "linear: the input does not fit");
-  require(holds(out, operand, matrix.outputs) || holds(out, Dtype::float32, matrix.outputs),
-          "linear: the output does not fit");
+  check_product(x, matrix, out);
   append({x, out}, [=, this, &matrix](const Batch& batch) {
     KERNEL_PATH::linear(pool_, x, matrix, out, batch.rows(), activation, add);
   });
@@ -52,7 +58,53 @@ void Program::attention(View qkv, Attention layer, View out) {
           "attention: the cache does not fit");
   require(layer.rotary.dtype == Dtype::float32 && layer.rotary.columns <= layer.head_dim,
           "attention: the rotary table does not fit");
+  require(layer.window >= 0 && (layer.slopes.empty() || std::ssize(layer.slopes) == layer.heads),
+          "attention: bad window or slopes");
+  for (const auto& norm : {layer.query_norm, layer.key_norm})
+    require(!norm || (std::ssize(norm->weight) == layer.head_dim && norm->bias.empty()),
+            "attention: a norm does not fit a head");
   append({qkv, out}, [=, this](const Batch& batch) { attend(pool_, layer, batch, qkv, out); });
+}
+
+void Program::scale(View x, View out, float factor, bool add) {
+  require(x.dtype == Dtype::float32 && holds(out, x.dtype, x.columns), "scale: the output does not fit the input");
+  append({x, out}, [=, this](const Batch& batch) {
+    map_rows(pool_, x, out, batch.rows(),
+             [&](Vec value, Vec old) { return add ? old + value * factor : value * factor; });
+  });
+}
+
+void Program::soft_cap(View x, float cap) {
+  require(x.dtype == Dtype::float32 && cap > 0, "soft_cap: it takes fp32 and a positive cap");
+  append({x}, [=, this](const Batch& batch) {
+    map_rows(pool_, x, x, batch.rows(), [&](Vec value, Vec) { return KERNEL_PATH::soft_cap(value, cap); });
+  });
+}
+
+void Program::route(View logits, View x, Routing& routing, View spread) {
+  require(routing.active > 0 && routing.active <= routing.experts, "route: no such number of experts");
+  require(holds(logits, Dtype::float32, routing.experts) && holds(spread, x.dtype, x.columns),
+          "route: the buffers do not fit");
+  holds_slots(spread, routing);
+  append({logits, x}, [=, this, &routing](const Batch& batch) {
+    KERNEL_PATH::route(pool_, logits, x, routing, spread, batch.rows());
+  });
+}
+
+void Program::expert_linear(View x, std::vector<const Matrix*> matrices, const Routing& routing, View out,
+                            Activation activation) {
+  require(std::ssize(matrices) == routing.experts, "expert_linear: it takes a matrix for each expert");
+  for (const Matrix* matrix : matrices) check_product(x, *matrix, out);
+  for (View buffer : {x, out}) holds_slots(buffer, routing);
+  append({}, [=, this, &routing](const Batch&) {
+    KERNEL_PATH::expert_linear(pool_, x, matrices, routing, out, activation);
+  });
+}
+
+void Program::merge(View x, const Routing& routing, View out) {
+  require(x.dtype == Dtype::float32 && holds(out, x.dtype, x.columns), "merge: the output does not fit the input");
+  holds_slots(x, routing);
+  append({out}, [=, this, &routing](const Batch& batch) { KERNEL_PATH::merge(pool_, x, routing, out, batch.rows()); });
 }
 
 void Program::barrier(Barrier* barrier, int ranks, double timeout_seconds) {
@@ -70,6 +122,10 @@ void Program::call(std::function<void(int64_t)> function) {
 void Program::append(std::initializer_list<View> buffers, std::function<void(const Batch&)> operation) {
   for (const View& buffer : buffers) max_rows_ = std::min(max_rows_, buffer.rows);
   operations_.push_back(std::move(operation));
+}
+
+void Program::holds_slots(View buffer, const Routing& routing) {
+  max_rows_ = std::min(max_rows_, buffer.rows / routing.active);
 }
 
 void Program::run(const Batch& batch) const {

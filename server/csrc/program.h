@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "norm.h"
 
@@ -19,6 +20,12 @@ class Program {
   void norm(View x, Norm norm, View out);
   void linear(View x, const Matrix& matrix, View out, Activation activation, bool add);
   void attention(View qkv, Attention attention, View out);
+  void scale(View x, View out, float factor, bool add);
+  void soft_cap(View x, float cap);
+  void route(View logits, View x, Routing& routing, View spread);
+  void expert_linear(View x, std::vector<const Matrix*> matrices, const Routing& routing, View out,
+                     Activation activation);
+  void merge(View x, const Routing& routing, View out);
   void barrier(Barrier* barrier, int ranks, double timeout_seconds);
   void call(std::function<void(int64_t rows)> function);
 
@@ -26,6 +33,8 @@ class Program {
 
  private:
   void append(std::initializer_list<View> buffers, std::function<void(const Batch&)> operation);
+  // Notes that each of a batch's rows takes a slot in `buffer` for each of its experts.
+  void holds_slots(View buffer, const Routing& routing);
 
   Pool& pool_;
   int64_t max_rows_ = std::numeric_limits<int64_t>::max();

@@ -128,6 +128,9 @@ ALWAYS_INLINE Vec exp2(Vec x) {
   return series * Vec(Bits(rounded) << 23);
 }
 
+// cap * tanh(x / cap)
+ALWAYS_INLINE Vec soft_cap(Vec x, float cap) { return cap - 2 * cap / (exp2(x * (2 * kLog2E / cap)) + 1); }
+
 ALWAYS_INLINE Vec load(const float* from) { return read<Vec>(from); }
 ALWAYS_INLINE void store(float* to, Vec x) { write(to, x); }
 

@@ -37,6 +37,11 @@ struct View {
   T* row(int64_t index) const {
     return static_cast<T*>(data) + index * stride;
   }
+
+  View from_row(int64_t index) const {
+    void* start = with_type(dtype, [&]<class T>(T) -> void* { return row<T>(index); });
+    return {start, dtype, rows - index, columns, stride};
+  }
 };
 
 inline void require(bool condition, const char* message) {

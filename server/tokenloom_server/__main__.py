@@ -53,7 +53,10 @@ def _make_backend(config: ShardConfig) -> Backend:
         torch.set_num_threads(config.threads)
         return TorchBackend(dtype)
     torch.set_num_threads(1)  # Its idle threads would spin against the kernels' own.
-    return NativeBackend(config.kernel_path, dtype, config.threads, config.spin)
+    # The other ranks are idle while rank 0 samples, so it borrows their cores.
+    borrowing = config.rank == 0 and config.shards > 1
+    sampler_threads = config.threads * config.shards if borrowing else None
+    return NativeBackend(config.kernel_path, dtype, config.threads, config.spin, sampler_threads)
 
 
 def _make_exchange(config: ShardConfig, backend: Backend) -> Exchange:

@@ -30,8 +30,10 @@ class Exchange:
     def _allocate_gathered(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return self._backend.zeros(rows, columns, dtype)
 
-    def gather(self, program: Program, buffer: Tensor, parts: list[slice]) -> None:
+    def gather(self, program: Program, buffer: Tensor, parts: list[slice], slots: int = 1) -> None:
         """Record that each rank has written its part of the columns, and now needs them all.
+
+        Each of the step's rows has `slots` rows of the buffer.
 
         Other ranks may go on reading `buffer` until their next gather, so it must not be written before then.
         """
@@ -40,10 +42,11 @@ class Exchange:
 class CollectiveExchange(Exchange):
     """All-gathers through torch.distributed."""
 
-    def gather(self, program: Program, buffer: Tensor, parts: list[slice]) -> None:
+    def gather(self, program: Program, buffer: Tensor, parts: list[slice], slots: int = 1) -> None:
         widest = max(map(length, parts))
 
-        def all_gather(rows: int) -> None:
+        def all_gather(step_rows: int) -> None:
+            rows = step_rows * slots
             own, *received = buffer.new_zeros(1 + self.ranks, rows, widest)
             own[:, : length(parts[self.rank])] = buffer[:rows, parts[self.rank]]
             dist.all_gather(received, own)
@@ -77,6 +80,6 @@ class SharedMemoryExchange(Exchange):
         self._end += size
         return torch.frombuffer(memory, dtype=dtype, count=rows * columns).view(rows, columns)
 
-    def gather(self, program: Program, buffer: Tensor, parts: list[slice]) -> None:
+    def gather(self, program: Program, buffer: Tensor, parts: list[slice], slots: int = 1) -> None:
         assert isinstance(program, NativeProgram)
         program.barrier(self._barrier, self.ranks, self._timeout)

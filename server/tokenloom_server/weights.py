@@ -29,21 +29,24 @@ class Weights:
         bias = torch.cat([part for part in biases if part is not None]) if biases[0] is not None else None
         return self._backend.matrix(torch.cat(weights) if len(weights) > 1 else weights[0], bias, gated)
 
-    def norm(self, module: str) -> Norm:
-        whole = slice(0, self._architecture.hidden)
+    def norm(self, module: str, width: int | None = None) -> Norm:
+        model = self._architecture
+        whole = slice(0, width or model.hidden)
         weight, bias = self._vector(f"{module}.weight", whole), self._vector(f"{module}.bias", whole)
         assert weight is not None
-        return Norm(weight, bias, self._architecture.norm_epsilon, centered=self._architecture.norm == "layer")
+        return Norm(weight + model.norm_offset, bias, model.norm_epsilon, centered=model.norm == "layer")
 
     def _vector(self, parameter: str, outputs: slice) -> Tensor | None:
         return self._read(parameter, outputs).to(torch.float32, copy=True) if parameter in self._sources else None
 
     def _read(self, parameter: str, outputs: slice, *inputs: slice) -> Tensor:
         source = self._sources[parameter]
-        index = (slice(source.start + outputs.start, source.start + outputs.stop), *inputs)
+        index = (slice(source.stored(outputs.start), source.stored(outputs.stop - 1) + 1), *inputs)
         # Opened for each read, so that the file's mapped pages never add up to a second copy of the model.
         with safe_open(self._files[source.name], framework="pt") as file:
             stored = file.get_slice(source.name)
             tensor: Tensor = stored[index[::-1]].T if source.transposed else stored[index]
+        if source.gap:
+            tensor = tensor[[source.stored(output) - index[0].start for output in range(outputs.start, outputs.stop)]]
         self.bytes_held += tensor.numel() * self._backend.dtype.itemsize
         return tensor.to(self._backend.dtype)

@@ -67,6 +67,7 @@ def info(deployment: Deployment, payload_limit: int) -> pb.InfoResponse:
         fingerprint=deployment.fingerprint,
         limits=pb.Limits(**asdict(deployment.limits), payload_limit=payload_limit),
         block_size=BLOCK_TOKENS,
+        sliding_window=deployment.window,
         features=[name for name, on in features.items() if on],
         vocab_size=deployment.text.vocab_size,
         eos_token_ids=deployment.text.eos_token_ids,

@@ -14,8 +14,9 @@ from tokenloom_router.scheduler.sequence import Sequence, Update
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, prefill_budget: int) -> None:
+    def __init__(self, pool: BlockPool, prefill_budget: int, window: int | None = None) -> None:
         self.pool = pool
+        self._window = window
         self._prefill_budget = prefill_budget
         # Both oldest first, and everything running is older than everything waiting.
         self._running: dict[int, Sequence] = {}
@@ -33,13 +34,16 @@ class Scheduler:
         """The one way out, for a sequence that finished, failed or was cancelled. Safe to repeat, and in mid-step."""
         self._waiting.pop(sequence.id, None)
         if self._running.pop(sequence.id, None):
-            self.pool.release(sequence.blocks)
-            sequence.blocks = []
+            self.pool.release(sequence.held_blocks)
+            sequence.blocks, sequence.passed = [], 0
             self._dropped.append(sequence.id)
 
     def plan(self) -> wire.Step:
         step = wire.Step()
         budget = self._prefill_budget
+        if self._window:
+            for sequence in self._running.values():
+                self._release_behind_window(sequence, self._window)
         for sequence in list(self._running.values()):
             new_blocks = self._grow(sequence)
             if new_blocks is None:
@@ -73,6 +77,12 @@ class Scheduler:
                 self.release(sequence)
             events.append((sequence, event))
         return events
+
+    def _release_behind_window(self, sequence: Sequence, window: int) -> None:
+        """Their ids stay in the table, here and on the shards, where attention never reads them again."""
+        passed = max(0, sequence.computed - window + 1) // BLOCK_TOKENS
+        self.pool.release(sequence.blocks[sequence.passed : passed])
+        sequence.passed = passed
 
     def _grow(self, sequence: Sequence) -> list[int] | None:
         """Find blocks for its newest token, preempting the youngest sequences. None if it was preempted itself.

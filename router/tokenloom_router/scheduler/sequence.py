@@ -49,6 +49,7 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.computed = 0  # Tokens whose KV exists, or will when the step in flight ends.
         self.blocks: list[int] = []
+        self.passed = 0  # How many of the first blocks are behind the window, and back in the pool.
         self.cached_tokens: int | None = None  # Its prefix hit when first admitted.
         # The prompt's tokens that have their logprobs so far. One choice scores them for the whole request.
         self.scored = [Token(self.tokens[0])] if request.prompt_logprobs and choice == 0 else None
@@ -66,6 +67,10 @@ class Sequence:
     @property
     def unscored(self) -> int:
         return 0 if self.scored is None else len(self.request.prompt) - len(self.scored)
+
+    @property
+    def held_blocks(self) -> list[int]:
+        return self.blocks[self.passed :]
 
     @property
     def missing_blocks(self) -> int:

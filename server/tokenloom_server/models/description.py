@@ -2,17 +2,36 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Shape = tuple[int, ...]
+Module = tuple[str, Shape, bool]  # Its name, its weight's shape as [outputs, inputs], and whether it has a bias.
 
 
 @dataclass(frozen=True)
 class Rotary:
-    frequencies: tuple[float, ...]  # Radians for each position, one for each pair of dimensions.
+    frequencies: tuple[float, ...]  # Radians for each position, one for each pair of rotated dimensions.
     gain: float = 1.0
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What may differ from one layer to the next."""
+
+    attention_scale: float
+    rotary: Rotary | None = None
+    window: int | None = None  # A query sees this many keys, its own included.
+    sparse: bool = False  # Whether its MLP is the experts.
+
+
+@dataclass(frozen=True)
+class Experts:
+    count: int
+    active: int  # For each token.
+    mlp: int
+    normalize: bool  # Whether the active experts' weights are rescaled to add up to 1.
 
 
 @dataclass(frozen=True)
@@ -20,41 +39,75 @@ class Architecture:
     vocab_size: int
     context: int
     hidden: int
-    layers: int
+    layers: tuple[Layer, ...]
     heads: int
     kv_heads: int
     head_dim: int
-    attention_scales: tuple[float, ...]  # One for each layer.
-    attention_bias: bool
     mlp: int
-    mlp_bias: bool
     gated: bool
     activation: Activation
     norm: Literal["rms", "layer"]
     norm_epsilon: float
-    rotary: Rotary | None  # None: learned positions.
     tied: bool
 
-    def modules(self) -> Iterator[tuple[str, Shape, bool]]:
-        """Each module's name, the shape of its weight as [outputs, inputs], and whether it has a bias."""
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    learned_positions: bool = False
+    alibi_slopes: tuple[float, ...] = ()  # One for each head.
+    embedding_scale: float = 1.0
+    embedding_norm: bool = False
+    norm_offset: float = 0.0  # Added to every norm's stored weight.
+    qk_norm: bool = False  # A norm over each query head and each key head.
+    post_norms: bool = False  # A norm on what attention and the MLP each add to the residual.
+    parallel_residual: bool = False  # The MLP reads the layer's input, not attention's output.
+    attention_cap: float | None = None
+    logit_cap: float | None = None
+    experts: Experts | None = None
+
+    @property
+    def window(self) -> int | None:
+        """How many tokens the farthest-seeing layer sees, if every layer has a window."""
+        windows = [layer.window or 0 for layer in self.layers]
+        return max(windows) if all(windows) else None
+
+    def modules(self) -> Iterator[Module]:
+        yield "embedding", (self.vocab_size, self.hidden), False
+        if self.learned_positions:
+            yield "positions", (self.context, self.hidden), False
+        if self.embedding_norm:
+            yield self._norm("embedding_norm")
+        for index, layer in enumerate(self.layers):
+            yield from ((f"{index}.{name}", shape, bias) for name, shape, bias in self._layer_modules(layer))
+        yield self._norm("final_norm")
+        yield "head", (self.vocab_size, self.hidden), False
+
+    def _layer_modules(self, layer: Layer) -> Iterator[Module]:
         hidden, queries, keys = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
-        norm_bias = self.norm == "layer"
-        yield "embedding", (self.vocab_size, hidden), False
-        if self.rotary is None:
-            yield "positions", (self.context, hidden), False
-        for layer in range(self.layers):
-            yield f"{layer}.attention_norm", (hidden,), norm_bias
-            yield f"{layer}.query", (queries, hidden), self.attention_bias
-            yield f"{layer}.key", (keys, hidden), self.attention_bias
-            yield f"{layer}.value", (keys, hidden), self.attention_bias
-            yield f"{layer}.output", (hidden, queries), self.attention_bias
-            yield f"{layer}.mlp_norm", (hidden,), norm_bias
-            if self.gated:
-                yield f"{layer}.gate", (self.mlp, hidden), self.mlp_bias
-            yield f"{layer}.up", (self.mlp, hidden), self.mlp_bias
-            yield f"{layer}.down", (hidden, self.mlp), self.mlp_bias
-        yield "final_norm", (hidden,), norm_bias
-        yield "head", (self.vocab_size, hidden), False
+        yield from map(self._norm, ["attention_norm", "mlp_norm"])
+        if self.post_norms:
+            yield from map(self._norm, ["output_norm", "down_norm"])
+        if self.qk_norm:
+            yield from ((name, (self.head_dim,), False) for name in ("query_norm", "key_norm"))
+        yield "query", (queries, hidden), self.qkv_bias
+        yield "key", (keys, hidden), self.qkv_bias
+        yield "value", (keys, hidden), self.qkv_bias
+        yield "output", (hidden, queries), self.output_bias
+        if layer.sparse and self.experts:
+            yield "router", (self.experts.count, hidden), False
+            for expert in range(self.experts.count):
+                yield from self._mlp(f"{expert}.", self.experts.mlp)
+        else:
+            yield from self._mlp("", self.mlp)
+
+    def _mlp(self, prefix: str, width: int) -> Iterator[Module]:
+        if self.gated:
+            yield prefix + "gate", (width, self.hidden), self.mlp_bias
+        yield prefix + "up", (width, self.hidden), self.mlp_bias
+        yield prefix + "down", (self.hidden, width), self.mlp_bias
+
+    def _norm(self, name: str) -> Module:
+        return name, (self.hidden,), self.norm == "layer"
 
 
 @dataclass(frozen=True)
@@ -64,15 +117,25 @@ class Source:
     name: str
     start: int = 0  # Its first output, in a tensor that holds several modules.
     transposed: bool = False  # Stored as [inputs, outputs].
+    # In a tensor that interleaves modules head by head: a head's outputs, and those of the others between two heads.
+    run: int = 1
+    gap: int = 0
+
+    def stored(self, output: int) -> int:
+        """Where one of its outputs lies in the tensor."""
+        return self.start + output + output // self.run * self.gap
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A family's names for the modules of `Architecture`. "{}" stands for the layer."""
+    """A family's names for the modules of `Architecture`. A "{}" stands for the layer, and a second for the expert."""
 
     modules: Mapping[str, Source | str]
-    prefix: str  # Present or not, depending on the class that saved the checkpoint.
-    unused: str  # A pattern for stored tensors that are not parameters.
+    prefix: str  # A pattern. Checkpoints differ in it by the class that saved them.
+    unused: str = "^$"  # A pattern for stored tensors that are not parameters.
+
+    def with_modules(self, modules: Mapping[str, Source | str]) -> "Layout":
+        return replace(self, modules={**self.modules, **modules})
 
 
 @dataclass(frozen=True)
@@ -88,3 +151,11 @@ class Description:
     def parameter_count(self) -> int:
         modules = (entry for entry in self.architecture.modules() if not (self.tied and entry[0] == "head"))
         return sum(math.prod(shape) + has_bias * shape[0] for _, shape, has_bias in modules)
+
+    def active_parameter_count(self) -> int:
+        """Those that one token meets."""
+        model, experts = self.architecture, self.architecture.experts
+        if experts is None:
+            return self.parameter_count()
+        idle = (experts.count - experts.active) * sum(layer.sparse for layer in model.layers)
+        return self.parameter_count() - idle * (2 + model.gated) * experts.mlp * model.hidden

@@ -6,12 +6,29 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom_common.errors import FatalError
-from tokenloom_server.models import gpt2, llama
+from tokenloom_server.models import bloom, gemma, gpt2, gpt_neox, llama, mistral, phi3, qwen, starcoder2
 from tokenloom_server.models.description import Architecture, Description, Layout, Shape, Source
 
-Family = Callable[[Any], tuple[Architecture, Layout]]
+# Takes a config, and the longest sequence that the server will take.
+Family = Callable[[Any, int], tuple[Architecture, Layout]]
 
-FAMILIES: dict[str, Family] = {"gpt2": gpt2.describe, "llama": llama.describe}
+FAMILIES: dict[str, Family] = {
+    "bloom": bloom.describe,
+    "gemma2": gemma.describe_2,
+    "gemma3": gemma.describe_3,
+    "gemma3_text": gemma.describe_3_text,
+    "gpt2": gpt2.describe,
+    "gpt_bigcode": gpt2.describe_bigcode,
+    "gpt_neox": gpt_neox.describe,
+    "llama": llama.describe,
+    "mistral": mistral.describe,
+    "mixtral": mistral.describe_mixtral,
+    "phi3": phi3.describe,
+    "qwen2": qwen.describe_2,
+    "qwen3": qwen.describe_3,
+    "qwen3_moe": qwen.describe_3_moe,
+    "starcoder2": starcoder2.describe,
+}
 
 
 def find_family(config: Mapping[str, Any]) -> Family:
@@ -28,7 +45,7 @@ def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]
     """Match parameters to stored tensors, so that each is filled once and nothing stored is left over."""
     if architecture.heads % architecture.kv_heads:
         raise FatalError(f"config.json has {architecture.heads} heads, not a multiple of its KV heads")
-    names = {name.removeprefix(layout.prefix): name for name in stored}
+    names = {re.sub(f"^{layout.prefix}", "", name): name for name in stored}
     wanted = {parameter: (source, shape) for parameter, source, shape in _parameters(architecture, layout)}
     if architecture.tied:
         # Either may be the copy that was saved. If both were, both are used, as in transformers.
@@ -40,7 +57,7 @@ def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]
     for source, (outputs, *inputs) in sorted(wanted.values(), key=lambda entry: entry[0].start):
         if source.name not in names:
             raise FatalError(f"the checkpoint lacks the parameter {source.name}")
-        shape = (source.start + outputs, *inputs)
+        shape = (source.stored(outputs - 1) + 1, *inputs)
         expected[names[source.name]] = shape[::-1] if source.transposed else shape
     for name, shape in stored.items():
         if name not in expected and not re.search(layout.unused, name):
@@ -53,10 +70,10 @@ def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]
 
 def _parameters(architecture: Architecture, layout: Layout) -> Iterator[tuple[str, Source, Shape]]:
     for module, shape, has_bias in architecture.modules():
-        layer, _, role = module.rpartition(".")
-        entry = layout.modules["{}." + role if layer else role]
+        *numbers, role = module.split(".")
+        entry = layout.modules["{}." * len(numbers) + role]
         source = Source(entry) if isinstance(entry, str) else entry
-        name = source.name.format(layer)
+        name = source.name.format(*numbers)
         yield f"{module}.weight", replace(source, name=f"{name}.weight"), shape
         if has_bias:
-            yield f"{module}.bias", Source(f"{name}.bias", source.start), shape[:1]
+            yield f"{module}.bias", replace(source, name=f"{name}.bias", transposed=False), shape[:1]

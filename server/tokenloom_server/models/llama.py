@@ -1,37 +1,21 @@
-"""Llama, and the models that share its config, such as SmolLM2."""
+"""Llama, and the base of the families that vary it."""
 
+from dataclasses import replace
 from typing import Any
 
 from tokenloom_server.models import options
-from tokenloom_server.models.description import Architecture, Layout
+from tokenloom_server.models.description import Architecture, Layer, Layout
+from tokenloom_server.models.rotary import rotary
 
-
-def describe(config: Any) -> tuple[Architecture, Layout]:
-    architecture = Architecture(
-        vocab_size=config.vocab_size,
-        context=config.max_position_embeddings,
-        hidden=config.hidden_size,
-        layers=config.num_hidden_layers,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
-        attention_scales=(config.head_dim**-0.5,) * config.num_hidden_layers,
-        attention_bias=config.attention_bias,
-        mlp=config.intermediate_size,
-        mlp_bias=config.mlp_bias,
-        gated=True,
-        activation=options.activation(config, "hidden_act"),
-        norm="rms",
-        norm_epsilon=config.rms_norm_eps,
-        rotary=options.rotary(config, config.head_dim),
-        tied=config.tie_word_embeddings,
-    )
-    modules = {
+LAYOUT = Layout(
+    {
         "embedding": "embed_tokens",
         "{}.attention_norm": "layers.{}.input_layernorm",
         "{}.query": "layers.{}.self_attn.q_proj",
         "{}.key": "layers.{}.self_attn.k_proj",
         "{}.value": "layers.{}.self_attn.v_proj",
+        "{}.query_norm": "layers.{}.self_attn.q_norm",
+        "{}.key_norm": "layers.{}.self_attn.k_norm",
         "{}.output": "layers.{}.self_attn.o_proj",
         "{}.mlp_norm": "layers.{}.post_attention_layernorm",
         "{}.gate": "layers.{}.mlp.gate_proj",
@@ -39,5 +23,53 @@ def describe(config: Any) -> tuple[Architecture, Layout]:
         "{}.down": "layers.{}.mlp.down_proj",
         "final_norm": "norm",
         "head": "lm_head",
-    }
-    return architecture, Layout(modules, prefix="model.", unused=r"rotary_emb\.inv_freq$")
+    },
+    prefix=r"model\.",
+    unused=r"rotary_emb\.inv_freq$",
+)
+
+
+def describe(config: Any, length: int) -> tuple[Architecture, Layout]:
+    bias = config.attention_bias
+    return replace(
+        base(config, length, windowed=False), qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias
+    ), LAYOUT
+
+
+def base(
+    config: Any,
+    length: int,
+    *,
+    windowed: bool = True,
+    partial_rotary: bool = False,
+    activation: str = "hidden_act",
+    epsilon: str = "rms_norm_eps",
+) -> Architecture:
+    """The last two name the config's options for them."""
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+
+    def layer(kind: str) -> Layer:
+        if kind not in ("full_attention", "sliding_attention"):
+            raise options.unsupported("layer_types", kind)
+        rope = config.rope_parameters.get(kind, config.rope_parameters)
+        if not partial_rotary and rope.get("partial_rotary_factor", 1) != 1:
+            raise options.unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
+        window = config.sliding_window if windowed and kind == "sliding_attention" else None
+        return Layer(head_dim**-0.5, rotary(rope, head_dim, config.max_position_embeddings, length), window)
+
+    return Architecture(
+        vocab_size=config.vocab_size,
+        context=config.max_position_embeddings,
+        hidden=config.hidden_size,
+        layers=tuple(map(layer, kinds)),
+        heads=config.num_attention_heads,
+        kv_heads=getattr(config, "num_key_value_heads", config.num_attention_heads),
+        head_dim=head_dim,
+        mlp=config.intermediate_size,
+        gated=True,
+        activation=options.activation(config, activation),
+        norm="rms",
+        norm_epsilon=getattr(config, epsilon),
+        tied=config.tie_word_embeddings,
+    )

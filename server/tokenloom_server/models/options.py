@@ -1,10 +1,10 @@
 """Config options that several families read. One that changes the maths is implemented or refused by name."""
 
-import math
+from dataclasses import replace
 from typing import Any
 
 from tokenloom_common.errors import FatalError
-from tokenloom_server.models.description import Activation, Rotary
+from tokenloom_server.models.description import Activation, Source
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -28,57 +28,21 @@ def activation(config: Any, option: str) -> Activation:
     return _ACTIVATIONS[name]
 
 
-def rotary(config: Any, dimensions: int) -> Rotary:
-    options = config.rope_parameters
-    if options.get("partial_rotary_factor", 1) != 1:
-        raise unsupported("partial_rotary_factor", options["partial_rotary_factor"])
-    plain = [options["rope_theta"] ** (-pair * 2 / dimensions) for pair in range(dimensions // 2)]
-    match options["rope_type"]:
-        # Dynamic scaling starts only beyond max_position_embeddings, which no sequence reaches.
-        case "default" | "dynamic":
-            return Rotary(tuple(plain))
-        case "linear":
-            return Rotary(tuple(frequency / options["factor"] for frequency in plain))
-        case "llama3":
-            return _llama3(plain, options)
-        case "yarn":
-            return _yarn(plain, options, config.max_position_embeddings)
-        case other:
-            raise unsupported("rope_type", other)
+def refuse_if_set(config: Any, *options: str) -> None:
+    for option in options:
+        if getattr(config, option, None):
+            raise unsupported(option, getattr(config, option))
 
 
-def _blend(frequency: float, factor: float, scaled_share: float) -> float:
-    share = min(max(scaled_share, 0), 1)
-    return frequency * (1 - share + share / factor)
+def fused_qkv(name: str, queries: int, keys: int, transposed: bool = False) -> dict[str, Source]:
+    """One tensor that holds all the queries, then the keys, then the values."""
+    starts = {"{}.query": 0, "{}.key": queries, "{}.value": queries + keys}
+    return {module: Source(name, start, transposed) for module, start in starts.items()}
 
 
-def _llama3(plain: list[float], options: dict[str, Any]) -> Rotary:
-    """Slows the pairs that turn few times over the original context, and leaves the fast ones."""
-    low, high = options["low_freq_factor"], options["high_freq_factor"]
-    turns_per_radian = options["original_max_position_embeddings"] / math.tau
-    return Rotary(tuple(_blend(f, options["factor"], (high - f * turns_per_radian) / (high - low)) for f in plain))
-
-
-def _yarn(plain: list[float], options: dict[str, Any], context: int) -> Rotary:
-    """Like llama3, but the ramp is linear in the pair's index, and attention is sharpened."""
-    original = options["original_max_position_embeddings"]
-    factor = options.get("factor") or context / original
-
-    def pair_that_turns(times: float) -> float:
-        return len(plain) * math.log(original / (times * math.tau), options["rope_theta"])
-
-    def gain_for(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-    first, last = pair_that_turns(options.get("beta_fast") or 32), pair_that_turns(options.get("beta_slow") or 1)
-    if options.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * len(plain) - 1)
-
-    gain = options.get("attention_factor")
-    if gain is None:
-        weight, all_weight = options.get("mscale"), options.get("mscale_all_dim")
-        gain = gain_for(weight) / gain_for(all_weight) if weight and all_weight else gain_for(1)
-    return Rotary(
-        tuple(_blend(f, factor, (pair - first) / (last - first or 1e-3)) for pair, f in enumerate(plain)), gain
-    )
+def interleaved_qkv(name: str, head_dim: int) -> dict[str, Source]:
+    """One tensor that holds the first head's query, key and value, then the second's."""
+    return {
+        module: replace(source, run=head_dim, gap=2 * head_dim)
+        for module, source in fused_qkv(name, head_dim, head_dim).items()
+    }

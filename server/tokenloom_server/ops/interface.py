@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_common.decoding import Sampling
-from tokenloom_server.models.description import Activation
+from tokenloom_server.models.description import Activation, Experts
 
 Matrix: TypeAlias = Any  # A weight and its bias, in whatever form the backend that made it prefers.
+Routing: TypeAlias = Any  # Which slots each of the current step's rows has, and with what weights.
 
 
 class Span(NamedTuple):
@@ -46,6 +47,11 @@ class Attention:
     group: int  # Query heads for each KV head, in the whole model.
     first_head: int  # This rank's first query head, counted from the start of its group.
     scale: float
+    window: int | None = None  # A query sees this many keys, its own included. Blocks behind it may be reused.
+    soft_cap: float | None = None
+    slopes: tuple[float, ...] = ()  # ALiBi's, for each of this rank's heads.
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
 
 
 class Draw(NamedTuple):
@@ -89,6 +95,23 @@ class Program(Protocol):
 
     def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
         """Rotate, cache the keys and values of every span, and only then attend."""
+
+    def scale(self, x: Tensor, out: Tensor, factor: float = 1, add: bool = False) -> None:
+        """out = x * factor, or out += that."""
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap)"""
+
+    def route(self, logits: Tensor, x: Tensor, experts: Experts, spread: Tensor) -> Routing:
+        """Choose each row's experts, and copy its `x` to a slot for each: a row of `spread`."""
+
+    def expert_linear(
+        self, x: Tensor, matrices: list[Matrix], routing: Routing, out: Tensor, activation: Activation | None = None
+    ) -> None:
+        """`linear` on slots, each with its own expert's matrix."""
+
+    def merge(self, x: Tensor, routing: Routing, out: Tensor) -> None:
+        """out += the weighted sum of each row's slots."""
 
     def call(self, function: Callable[[int], None]) -> None:
         """Call back with the number of rows."""

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from tokenloom_common.config import BLOCK_TOKENS
-from tokenloom_server.models.description import Activation
-from tokenloom_server.ops.interface import Attention, Draw, Drawn, Matrix, Norm, Score, Span
+from tokenloom_server.models.description import Activation, Experts
+from tokenloom_server.ops.interface import Attention, Draw, Drawn, Matrix, Norm, Routing, Score, Span
 from tokenloom_server.ops.kernel_paths import load_kernels
 
 _SLAB_BYTES = 256 << 20
@@ -22,7 +22,7 @@ class NativeProgram:
     """Records into a C++ list of operations, so a step runs no Python and holds no GIL."""
 
     def __init__(self, kernels: ModuleType, pool: Any) -> None:
-        self._activations = kernels.Activation
+        self._kernels = kernels
         self._program = kernels.Program(pool)
         self._operands: list[object] = []
 
@@ -40,16 +40,34 @@ class NativeProgram:
         self._record("select", x, out)
 
     def norm(self, x: Tensor, norm: Norm, out: Tensor) -> None:
-        self._record("norm", x, norm.weight, norm.bias, norm.epsilon, norm.centered, out)
+        self._record("norm", x, norm, out)
 
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, activation: Activation | None = None, add: bool = False
     ) -> None:
-        self._record("linear", x, matrix, out, self._activations[activation or "none"], add)
+        self._record("linear", x, matrix, out, self._kernels.Activation[activation or "none"], add)
 
     def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
-        heads = attention.heads, attention.head_dim, attention.group, attention.first_head
-        self._record("attention", qkv, attention.cache, attention.rotary, *heads, attention.scale, out)
+        self._record("attention", qkv, attention, out)
+
+    def scale(self, x: Tensor, out: Tensor, factor: float = 1, add: bool = False) -> None:
+        self._record("scale", x, out, factor, add)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._record("soft_cap", x, cap)
+
+    def route(self, logits: Tensor, x: Tensor, experts: Experts, spread: Tensor) -> Routing:
+        routing = self._kernels.Routing(experts.count, experts.active, experts.normalize)
+        self._record("route", logits, x, routing, spread)
+        return routing
+
+    def expert_linear(
+        self, x: Tensor, matrices: list[Matrix], routing: Routing, out: Tensor, activation: Activation | None = None
+    ) -> None:
+        self._record("expert_linear", x, matrices, routing, out, self._kernels.Activation[activation or "none"])
+
+    def merge(self, x: Tensor, routing: Routing, out: Tensor) -> None:
+        self._record("merge", x, routing, out)
 
     def barrier(self, memory: Tensor, ranks: int, timeout: float) -> None:
         """Wait until every rank that shares `memory`, zeroed at first, is here."""
@@ -63,10 +81,13 @@ class NativeProgram:
 
 
 class NativeBackend:
-    def __init__(self, path: str, dtype: torch.dtype, threads: int, spin: bool) -> None:
+    def __init__(
+        self, path: str, dtype: torch.dtype, threads: int, spin: bool, sampler_threads: int | None = None
+    ) -> None:
         self._kernels = load_kernels(path)
         assert self._kernels.BLOCK_TOKENS == BLOCK_TOKENS
         self._pool = self._kernels.Pool(threads, spin)
+        self._sampler_pool = self._kernels.Pool(sampler_threads, False) if sampler_threads else self._pool
         self._slabs = [torch.empty(0, dtype=torch.uint8)]
         self._used = 0
         self.dtype = dtype
@@ -92,7 +113,7 @@ class NativeBackend:
         return NativeProgram(self._kernels, self._pool)
 
     def sample(self, logits: Tensor, draws: list[Draw | Score]) -> list[Drawn | None]:
-        return list(self._pool.sample(logits, draws))
+        return list(self._sampler_pool.sample(logits, draws))
 
 
 def _map_slab(size: int) -> Tensor:

@@ -1,5 +1,6 @@
 """The torch backend: short and plain, and the reference for the others. Its output is not exact."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_common.config import BLOCK_TOKENS
-from tokenloom_server.models.description import Activation
+from tokenloom_server.models.description import Activation, Experts
 from tokenloom_server.ops.interface import Attention, Draw, Drawn, Norm, Score, Span
 from tokenloom_server.ops.reference_sampler import sample_row
 
@@ -34,6 +35,13 @@ class _Batch:
     ids: list[int]
     spans: Sequence[Span]
     positions: list[int]
+
+
+class _Routing:
+    """Slots are in the order of the rows and then of their choices."""
+
+    chosen: Tensor  # [rows, choices], as are the weights.
+    weights: Tensor
 
 
 class TorchProgram:
@@ -63,6 +71,41 @@ class TorchProgram:
 
     def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
         self._assign(out, lambda batch: _attend(qkv[: batch.rows], attention, batch))
+
+    def scale(self, x: Tensor, out: Tensor, factor: float = 1, add: bool = False) -> None:
+        self._assign(out, lambda batch: x[: batch.rows] * factor, add)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        self._assign(x, lambda batch: _soft_cap(x[: batch.rows], cap))
+
+    def route(self, logits: Tensor, x: Tensor, experts: Experts, spread: Tensor) -> _Routing:
+        routing = _Routing()
+
+        def operation(batch: _Batch) -> None:
+            routing.weights, routing.chosen = logits[: batch.rows].softmax(1).topk(experts.active)
+            if experts.normalize:
+                routing.weights /= routing.weights.sum(1, keepdim=True)
+            spread[: routing.chosen.numel()] = x[: batch.rows].repeat_interleave(experts.active, dim=0)
+
+        self._operations.append(operation)
+        return routing
+
+    def expert_linear(
+        self, x: Tensor, matrices: list[_Matrix], routing: _Routing, out: Tensor, activation: Activation | None = None
+    ) -> None:
+        def operation(_: _Batch) -> None:
+            for expert, matrix in enumerate(matrices):
+                (slots,) = torch.where(routing.chosen.flatten() == expert)
+                out[slots] = _project(x[slots], matrix, _ACTIVATIONS[activation]).to(out.dtype)
+
+        self._operations.append(operation)
+
+    def merge(self, x: Tensor, routing: _Routing, out: Tensor) -> None:
+        def merged(_: _Batch) -> Tensor:
+            slots = x[: routing.weights.numel()].view(*routing.weights.shape, -1)
+            return (slots * routing.weights[:, :, None]).sum(1)
+
+        self._assign(out, merged, add=True)
 
     def call(self, function: Callable[[int], None]) -> None:
         self._operations.append(lambda batch: function(batch.rows))
@@ -110,39 +153,55 @@ def _project(x: Tensor, matrix: _Matrix, activate: Callable[[Tensor], Tensor]) -
     return activate(y)
 
 
+def _soft_cap(x: Tensor, cap: float | None) -> Tensor:
+    return cap * torch.tanh(x / cap) if cap else x
+
+
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cosine, sine = angles[:, None].chunk(2, dim=-1)
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cosine - second * sine, second * cosine + first * sine], dim=-1)
+    first, second = x[..., : angles.shape[1]].chunk(2, dim=-1)
+    return torch.cat(
+        [first * cosine - second * sine, second * cosine + first * sine, x[..., angles.shape[1] :]], dim=-1
+    )
 
 
 def _attend(qkv: Tensor, attention: Attention, batch: _Batch) -> Tensor:
     cache = attention.cache.flatten(0, 1)  # [slots, 2, kv_heads, head_dim]
     kv_heads = cache.shape[2]
-    heads = qkv.unflatten(1, (-1, attention.head_dim))  # type: ignore[no-untyped-call]
-    queries, keys, values = heads.split([attention.heads, kv_heads, kv_heads], dim=1)  # [rows, heads, head_dim]
+    heads = qkv.view(batch.rows, -1, attention.head_dim)
+    queries, keys, values = torch.split(heads, [attention.heads, kv_heads, kv_heads], dim=1)  # [rows, heads, head_dim]
+    if attention.query_norm and attention.key_norm:
+        queries, keys = _normalize(queries, attention.query_norm), _normalize(keys, attention.key_norm)
     if attention.rotary is not None:
         angles = attention.rotary[batch.positions]
         queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-
-    lengths = [span.length for span in batch.spans]
-    slots = [_slots(span) for span in batch.spans]
-    written = torch.cat([own[span.start :] for span, own in zip(batch.spans, slots, strict=True)])
+    written = torch.cat([_slots(span, torch.arange(span.start, span.start + span.length)) for span in batch.spans])
     cache[written] = torch.stack([keys, values], dim=1).to(cache.dtype)
 
+    by_span = torch.split(queries, [span.length for span in batch.spans])
+    return torch.cat(
+        [_attend_span(query, cache, attention, span) for query, span in zip(by_span, batch.spans, strict=True)]
+    )
+
+
+def _attend_span(query: Tensor, cache: Tensor, attention: Attention, span: Span) -> Tensor:
+    end = span.start + span.length
+    window = attention.window or end
+    context = torch.arange(max(0, span.start - window + 1), end)
     kv_head_of = (torch.arange(attention.heads) + attention.first_head) // attention.group
-    outputs = []
-    for span, own, query in zip(batch.spans, slots, queries.split(lengths), strict=True):
-        key, value = cache[own][:, :, kv_head_of].float().permute(1, 2, 0, 3)  # [heads, context, head_dim]
-        visible = torch.ones(span.length, len(own), dtype=torch.bool).tril(span.start)
-        mixed = functional.scaled_dot_product_attention(
-            query.transpose(0, 1), key, value, visible, scale=attention.scale
-        )
-        outputs.append(mixed.transpose(0, 1).flatten(1))
-    return torch.cat(outputs)
+    key, value = (
+        cache[_slots(span, context)][:, :, kv_head_of].float().permute(1, 2, 0, 3)
+    )  # [heads, context, head_dim]
+
+    scores = _soft_cap(
+        query.transpose(0, 1) @ key.mT * attention.scale, attention.soft_cap
+    )  # [heads, queries, context]
+    distance = torch.arange(span.start, end)[:, None] - context
+    if attention.slopes:
+        scores -= torch.tensor(attention.slopes)[:, None, None] * distance
+    weights = scores.masked_fill((distance < 0) | (distance >= window), -math.inf).softmax(-1)
+    return torch.matmul(weights, value).transpose(0, 1).flatten(1)
 
 
-def _slots(span: Span) -> Tensor:
-    """The cache slots of a sequence's positions, up to the span's end."""
-    positions = torch.arange(span.start + span.length)
+def _slots(span: Span, positions: Tensor) -> Tensor:
     return torch.tensor(span.blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
