@@ -41,7 +41,7 @@ def test_no_child_outlives_a_killed_launcher(tiny_folder, moment, tmp_path):
         children = server.children
         assert len(children) == 3
         server.process.kill()
-        eventually(lambda: not any(map(is_alive, children)), seconds=5 if moment == "Ready" else PATIENCE)
+        eventually(lambda: not any(map(is_alive, children)), seconds=5)
         assert not list(tmp_path.glob("tokenloom-*"))
     finally:
         server.close()

@@ -199,6 +199,6 @@ def test_layers_import_only_what_they_should():
         )
 
     assert not imported("tokenloom_router.scheduler.scheduler") & {"torch", "asyncio", "grpc"}
-    assert not imported("tokenloom_router.__main__") & {"torch", "transformers", "tokenloom_server"}
-    assert not imported("tokenloom_server.__main__") & {"transformers", "tokenloom_router"}
+    assert not imported("tokenloom_router.main") & {"torch", "transformers", "tokenloom_server"}
+    assert not imported("tokenloom_server.main") & {"transformers", "tokenloom_router"}
     assert "torch" not in imported("tokenloom_cli.serve")

@@ -46,8 +46,8 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[tuple[Superv
 
     with supervise(settings.json_output, settings.startup_timeout, signal_status) as supervisor:
         # All start now, so that they import their libraries while the model is resolved.
-        router = supervisor.start("router", "tokenloom_router")
-        shards = [supervisor.start(f"shard {rank}", "tokenloom_server", fds) for rank in range(settings.num_shard)]
+        router = supervisor.start("router", "tokenloom_router.main")
+        shards = [supervisor.start(f"shard {rank}", "tokenloom_server.main", fds) for rank in range(settings.num_shard)]
         for fd in fds:
             os.close(fd)  # The shards hold it now, under the same number.
         listen = Listen(

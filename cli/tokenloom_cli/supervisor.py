@@ -32,7 +32,7 @@ class Child:
         self.link, theirs = Pipe()
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "tokenloom_common.spawn", module, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno(), *fds],
                 env=os.environ | _ENVIRONMENT,

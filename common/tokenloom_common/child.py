@@ -3,18 +3,11 @@
 import os
 import queue
 import shutil
-import sys
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import NoReturn, TypeVar
-
-from loguru import logger
-
-from tokenloom_common import logs
-from tokenloom_common.errors import FatalError, one_line
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -52,28 +45,6 @@ class Launcher:
         except (EOFError, OSError):
             shutil.rmtree(self.greeting.folder, ignore_errors=True)
             os._exit(1)
-
-
-def run_child(main: Callable[[Launcher], None]) -> NoReturn:
-    """Run `main`, and hand any failure to the launcher, which reports only the first."""
-    launcher = Launcher(Connection(int(sys.argv[1])))
-    name = launcher.greeting.name
-    logs.configure(name, launcher.greeting.json_output)
-    # Sockets are then named by relative paths, which stay under the kernel's limit of 107 bytes.
-    os.chdir(launcher.greeting.folder)
-    try:
-        main(launcher)
-    except FatalError as error:
-        launcher.send(error)
-    except MemoryError:
-        launcher.send(FatalError(f"{name} ran out of memory; lower --max-batch-total-tokens or use a smaller model"))
-    except Exception as error:
-        logger.exception("Unexpected error")
-        launcher.send(FatalError(f"{name} failed: {one_line(error)}"))
-    else:
-        os._exit(0)
-    # Without waiting for gRPC's or gloo's threads, which may be blocked on a peer.
-    os._exit(1)
 
 
 def shard_address(rank: int) -> str:

@@ -143,15 +143,19 @@ void pack(Pool& pool, Matrix& matrix, View weight, std::span<const float> bias) 
     constexpr int64_t kBand = 64;  // Of depth: what is being written stays in L1.
     pool.for_each(matrix.panels(), 1, [&](int64_t panel) {
       T* to = static_cast<T*>(matrix.data) + panel * matrix.panel_elements();
-      std::fill_n(to, matrix.panel_elements(), T{});
       for (int64_t band = 0; band < matrix.depth; band += kBand)
         for (int64_t column = 0; column < kTileColumns; column++) {
           const int64_t row = source_row(matrix, panel, column);
           if (row < 0) continue;
           if (!bias.empty()) matrix.bias[panel * kTileColumns + column] = bias[row];
           const T* from = weight.row<T>(row);
-          for (uint64_t depth = band, end = std::min(band + kBand, matrix.depth); depth < end; depth++)
-            to[packed_offset<T>(column, depth)] = from[depth];
+          constexpr int kPack = Product<T>::kPack;
+          const int64_t end = std::min(band + kBand, matrix.depth);
+          T* at = to + packed_offset<T>(column, band);
+          int64_t depth = band;
+          for (; depth + kPack <= end; depth += kPack, at += kTileColumns * kPack)
+            std::memcpy(at, from + depth, kPack * sizeof(T));
+          std::copy(from + depth, from + end, at);
         }
     });
   });

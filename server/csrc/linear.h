@@ -26,8 +26,8 @@ struct Matrix {
   int64_t panel_elements() const { return padded_depth() * kTileColumns; }
 };
 
-// Fills `matrix` from `weight`, [outputs, depth] or, when gated, the gate's rows and then the others.
-// `bias` is in the same order, or empty.
+// Fills `matrix`, whose memory starts as zeros, from `weight`, [outputs, depth] or, when gated, the gate's rows and
+// then the others. `bias` is in the same order, or empty.
 void pack(Pool& pool, Matrix& matrix, View weight, std::span<const float> bias);
 
 // out = activation(x W' + bias), or out += that. Where the depth is odd, each row of `x` is

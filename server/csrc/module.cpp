@@ -41,7 +41,7 @@ std::vector<float> copy(const std::optional<Floats>& values) {
   return values ? std::vector<float>(values->data(), values->data() + values->size()) : std::vector<float>();
 }
 
-// `allocate(rows, columns)` returns the tensor that the matrix will live in.
+// `allocate(rows, columns)` returns the zeroed tensor that the matrix will live in.
 Matrix make_matrix(Pool& pool, Tensor weight, std::optional<Floats> bias, bool gated, nb::callable allocate) {
   const View source = view(weight);
   require(!gated || source.rows % 2 == 0, "a gated matrix has two equal halves");

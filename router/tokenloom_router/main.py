@@ -1,12 +1,11 @@
 """The router process. The launcher starts it."""
 
 import asyncio
-import gc
 import signal
 
 import uvloop
 
-from tokenloom_common.child import Launcher, run_child
+from tokenloom_common.child import Launcher
 from tokenloom_common.config import BLOCK_TOKENS, Deployment, Listen, Serving
 from tokenloom_router.engine import Engine
 from tokenloom_router.listeners import Listeners
@@ -33,7 +32,6 @@ async def route(launcher: Launcher) -> None:
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
     tasks = [asyncio.ensure_future(work) for work in (engine.run(), shards.watch(), terminated.wait())]
     await listeners.offer(await asyncio.to_thread(Service, deployment, engine))
-    gc.freeze()
     launcher.send(Serving())
 
     ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -43,5 +41,5 @@ async def route(launcher: Launcher) -> None:
     await asyncio.gather(*ended)
 
 
-if __name__ == "__main__":
-    run_child(lambda launcher: uvloop.run(route(launcher)))
+def main(launcher: Launcher) -> None:
+    uvloop.run(route(launcher))

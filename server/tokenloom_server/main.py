@@ -1,7 +1,6 @@
 """A shard process. The launcher starts it."""
 
 import ctypes
-import gc
 import math
 from datetime import timedelta
 
@@ -9,7 +8,7 @@ import torch
 import torch.distributed as dist
 from loguru import logger
 
-from tokenloom_common.child import Launcher, run_child
+from tokenloom_common.child import Launcher
 from tokenloom_common.errors import FatalError, one_line
 from tokenloom_server.config import ShardConfig, ShardReady
 from tokenloom_server.exchange import CollectiveExchange, Exchange, SharedMemoryExchange
@@ -40,7 +39,6 @@ def main(launcher: Launcher) -> None:
         _join_ranks(config)
     runner.warm_up()
     ctypes.CDLL(None).malloc_trim(0)  # Loading leaves hundreds of megabytes of freed heap behind.
-    gc.freeze()  # A full collection would otherwise walk torch's objects in the middle of a step.
 
     service = ShardService(runner, config.rank)
     launcher.send(ShardReady())
@@ -74,7 +72,3 @@ def _join_ranks(config: ShardConfig) -> None:
     store.wait([f"loaded {rank}" for rank in range(config.shards)], timedelta(days=1))
     timeout = timedelta(seconds=math.ceil(config.timeout))
     dist.init_process_group("gloo", store=store, rank=config.rank, world_size=config.shards, timeout=timeout)
-
-
-if __name__ == "__main__":
-    run_child(main)
