@@ -38,6 +38,8 @@ FAULTS = {
     "hidden_act to 'mish'": config(hidden_act="mish"),
     "rope_type to 'proportional'": config(rope_parameters={"rope_type": "proportional", "rope_theta": 10.0}),
     "partial_rotary_factor to 0.5": config(partial_rotary_factor=0.5),
+    "is_causal to False": config(is_causal=False),
+    "layer_types to": config(layer_types=["full_attention"] * 2),
     "config.json is not valid": config(hidden_size="wide"),
     "has shape [78, 131], but config.json implies [78, 130]": config(intermediate_size=130),
     "config.json is missing": lambda folder: (folder / "config.json").unlink(),
@@ -60,6 +62,17 @@ FAULTS = {
 def test_a_faulty_folder(tiny_copy, message):
     FAULTS[message](tiny_copy)
     assert message in Server(tiny_copy).failure()
+
+
+def test_a_config_classes_default_eos_does_not_count(tiny_copy):
+    for name in "config.json", "tokenizer_config.json":
+        content = json.loads((tiny_copy / name).read_text())
+        (tiny_copy / name).write_text(
+            json.dumps({key: content[key] for key in content if not key.startswith("eos_token")})
+        )
+    edit_json(tiny_copy / "generation_config.json", eos_token_id=7)
+    with Server(tiny_copy) as server:
+        assert server.info().eos_token_ids == [7]
 
 
 def test_too_little_memory(tiny_folder):

@@ -39,7 +39,7 @@ OPTIONS = {
     "llama": {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu"},
     "mistral": WINDOW,
     "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},
-    "phi3": WINDOW | LONGROPE,
+    "phi3": WINDOW | {"head_dim": 13} | rope("default", partial_rotary_factor=0.5),
     "qwen2": ALTERNATING | {"use_sliding_window": True, "tie_word_embeddings": True},
     "qwen3": rope("yarn", **SCALED),
     "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45, "mlp_only_layers": [1]},
@@ -73,6 +73,11 @@ def test_a_family_is_accurate_and_exact_on_any_shards(family, tmp_path, record_p
 TORCH = ["--backend", "torch"]
 VARIANTS = {
     "dynamic scaling": ("llama", rope("dynamic", factor=4.0), []),
+    "yarn past the config's context": (
+        "qwen2",
+        {"max_position_embeddings": 160} | rope("yarn", **SCALED),
+        ["--max-total-tokens", 640],
+    ),
     "llama3 scaling": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **SCALED), []),
     "yarn's options": (
         "llama",
@@ -102,10 +107,12 @@ def test_options_that_change_the_maths(variant, tmp_path):
         assert ("exact" in server.info().features) == ("torch" not in flags)
 
 
-def test_longrope_is_fixed_by_the_servers_limit(tmp_path):
+def test_longrope_is_fixed_by_the_operators_limit(tmp_path):
     model = checkpoints.random_model("phi3", **LONGROPE)
     folder = checkpoints.save(model, tmp_path)
-    with Server(folder, "--max-total-tokens", 160) as short, Server(folder) as long:
+    with Server(folder) as short, Server(folder, "--max-total-tokens", 640) as long:
+        assert short.info().limits.max_total_tokens == 160
+        assert_accurate(long, model)
         assert_accurate(short, model, PROMPT[:100])
         assert short.info().fingerprint != long.info().fingerprint
         assert served(long, PROMPT[:100])[1].equal(served(long, PROMPT)[1][:99])

@@ -136,6 +136,14 @@ def test_serve_completes_a_cache_that_lacks_the_eos_ids(hub, env, tmp_path):
         assert server.info().eos_token_ids == [2, 77]
 
 
+def test_a_cache_that_the_hub_will_not_complete_is_served_as_it_is(env, tmp_path):
+    assert launcher("download-weights", REPO, env=env).returncode == 0
+    cached(tmp_path, "generation_config.json")[0].unlink()
+    (tmp_path / "home/hub/models--team--model").rename(tmp_path / "home/hub/models--team--private")
+    with Server("team/private", env=env) as server:
+        assert "needs HF_TOKEN" in server.log("Using team/private as it is cached")["message"]
+
+
 def test_offline_mode_makes_no_request(hub, env):
     assert "HF_HUB_OFFLINE is set" in Server(REPO, env=env | {"HF_HUB_OFFLINE": "1"}).failure()
     assert hub.requests == []

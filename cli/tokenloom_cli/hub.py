@@ -92,44 +92,59 @@ def _from_hub(
             return _download(repo, revision, show_progress, check_config)
         # Another tool may have filled the cache, and left out a file such as the one with the EOS ids.
         settled = all(try_to_load_from_cache(repo, name, revision=cached.name) for name in _SMALL_FILES)
-        return cached if settled else _download(repo, cached.name, show_progress, check_config)
-    except errors.GatedRepoError:
-        raise FatalError(f"{repo} is gated; accept its terms on the Hub and set HF_TOKEN") from None
-    except errors.RevisionNotFoundError:
-        raise FatalError(f"{repo} has no revision {revision!r}") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise FatalError(f"no such folder or Hub model: {repo} (a private model needs HF_TOKEN)") from None
-    except errors.RemoteEntryNotFoundError:
-        raise FatalError(f"{repo} on the Hub lacks {_CONFIG}, or a file that its index lists") from None
-    except (OSError, httpx2.HTTPError) as error:
-        cause = _explain(error.__cause__ or error)
-        if cached:
-            logger.warning(f"Using {repo} as it is cached, since it cannot be checked or updated: {cause}")
-            return cached
-        raise FatalError(f"{repo} is no folder here, and cannot be downloaded: {cause}") from None
+        if not settled:
+            _fetch_small_files(repo, cached, _list_files(repo, cached.name)[1])
+        return cached
+    except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
+        cause = _explain(repo, revision, error)
+        if not cached:
+            raise FatalError(cause) from None
+        logger.warning(f"Using {repo} as it is cached, without checking it against the Hub: {cause}")
+        return cached
 
 
-def _explain(error: BaseException) -> str:
-    if isinstance(error, httpx2.HTTPStatusError | errors.HfHubHTTPError):
-        hint = "; check the name, --revision and HF_TOKEN" if error.response.is_client_error else ""
-        return f"the Hub answered {error.response.status_code} {error.response.reason_phrase}{hint}"
-    return one_line(error)
+def _explain(repo: str, revision: str | None, error: Exception) -> str:
+    match error:
+        case errors.GatedRepoError():
+            return f"{repo} is gated; accept its terms on the Hub and set HF_TOKEN"
+        case errors.RevisionNotFoundError():
+            return f"{repo} has no revision {revision!r}"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return f"no such folder or Hub model: {repo} (a private model needs HF_TOKEN)"
+        case errors.RemoteEntryNotFoundError():
+            return f"{repo} on the Hub lacks {_CONFIG}, or a file that its index lists"
+        case errors.HfHubHTTPError(response=response):
+            hint = "; check the name, --revision and HF_TOKEN" if response.is_client_error else ""
+            cause = f"the Hub answered {response.status_code} {response.reason_phrase}{hint}"
+        case _:
+            cause = one_line(error.__cause__ or error)
+    return f"{repo} is no folder here, and cannot be downloaded: {cause}"
+
+
+def _list_files(repo: str, revision: str | None) -> tuple[str | None, set[str]]:
+    """The revision's commit, and its files."""
+    info = model_info(repo, revision=revision, timeout=_HUB_SECONDS)
+    return info.sha, {file.rfilename for file in info.siblings or ()}
+
+
+def _fetch_small_files(repo: str, snapshot: Path, names: set[str]) -> None:
+    download.fetch_small(repo, snapshot, _SMALL_FILES & names)
+    download.mark_absent(snapshot, _SMALL_FILES - names)
 
 
 def _download(
     repo: str, revision: str | None, show_progress: bool, check_config: Callable[[dict[str, Any]], object]
 ) -> Path:
-    info = model_info(repo, revision=revision, timeout=_HUB_SECONDS)
-    names = [file.rfilename for file in info.siblings or ()]
-    config = Path(hf_hub_download(repo, _CONFIG, revision=info.sha)).absolute()
+    commit, names = _list_files(repo, revision)
+    config = Path(hf_hub_download(repo, _CONFIG, revision=commit)).absolute()
     check_config(checkpoint.read_json(config))
     snapshot = config.parent
     entry = checkpoint.weights_entry(names)
     if entry is None:
         raise FatalError(f"{repo} has neither {checkpoint.SAFETENSORS} nor {checkpoint.PICKLE}, nor an index of either")
-    small = _SMALL_FILES | {entry} if entry.endswith(checkpoint.INDEX) else _SMALL_FILES
-    download.fetch_small(repo, snapshot, small.intersection(names))
-    download.mark_absent(snapshot, small.difference(names))
+    _fetch_small_files(repo, snapshot, names)
+    if entry.endswith(checkpoint.INDEX):
+        hf_hub_download(repo, entry, revision=commit)
     missing = [name for name in checkpoint.weight_files(snapshot, entry) if not (snapshot / name).exists()]
     if missing:
         download.fetch_weights(repo, snapshot, missing, show_progress)

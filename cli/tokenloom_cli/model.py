@@ -4,8 +4,7 @@ import math
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,41 +18,41 @@ from tokenloom_server.models.families import bind, find_family
 _SAMPLING_FIELDS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
+@dataclass(frozen=True)
 class Model:
-    def __init__(self, folder: Path, settings: Settings) -> None:
-        # transformers starts three times as fast, in a third of the memory, when it cannot see torch.
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-        os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-        from transformers import AutoConfig
+    model_type: str
+    description: Description
+    files: dict[str, Path]  # By tensor name.
+    dtype: Dtype
+    text: TextSetup
 
-        self._config_file = folder / "config.json"
-        raw = checkpoint.read_json(self._config_file)
-        self._family = find_family(raw)
-        self.model_type: str = raw["model_type"]
-        with self._reading_config():
-            self._config = AutoConfig.for_model(**raw)
-        self._stored = checkpoint.stored_tensors(folder)
-        self.description = self.describe(sys.maxsize)
 
-        used = {source.name: self._stored[source.name] for source in self.description.parameters.values()}
-        self.files = {name: tensor.file for name, tensor in used.items()}
-        self.dtype = _dtype(used, settings.dtype)
-        self.text = _text_setup(folder, self._config, self.description.architecture.vocab_size, settings)
+def load(folder: Path, settings: Settings) -> Model:
+    # transformers starts three times as fast, in a third of the memory, when it cannot see torch.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    from transformers import AutoConfig
 
-    def describe(self, max_total_tokens: int) -> Description:
-        """The model as it runs under this limit. Only rotary scaling may depend on it, so no size does."""
-        with self._reading_config():
-            architecture, layout = self._family(self._config, max_total_tokens)
-        return bind(architecture, layout, {name: tensor.shape for name, tensor in self._stored.items()})
+    raw = checkpoint.read_json(folder / "config.json")
+    family = find_family(raw)
+    try:
+        config = AutoConfig.for_model(**raw)
+        architecture, layout = family(config, settings.max_total_tokens)
+    except FatalError:
+        raise
+    except Exception as error:  # transformers' checks raise errors of many kinds.
+        raise FatalError(f"{folder / 'config.json'} is not valid: {_flat(error)}") from None
 
-    @contextmanager
-    def _reading_config(self) -> Iterator[None]:
-        try:
-            yield
-        except FatalError:
-            raise
-        except Exception as error:  # transformers' checks raise errors of many kinds.
-            raise FatalError(f"{self._config_file} is not valid: {_flat(error)}") from None
+    stored = checkpoint.stored_tensors(folder)
+    description = bind(architecture, layout, {name: tensor.shape for name, tensor in stored.items()})
+    used = {source.name: stored[source.name] for source in description.parameters.values()}
+    return Model(
+        model_type=raw["model_type"],
+        description=description,
+        files={name: tensor.file for name, tensor in used.items()},
+        dtype=_dtype(used, settings.dtype),
+        text=_text_setup(folder, config, raw, architecture.vocab_size, settings),
+    )
 
 
 def _dtype(tensors: dict[str, checkpoint.StoredTensor], chosen: Dtype | None) -> Dtype:
@@ -65,7 +64,7 @@ def _dtype(tensors: dict[str, checkpoint.StoredTensor], chosen: Dtype | None) ->
     return chosen or Dtype(sizes.most_common(1)[0][0])
 
 
-def _text_setup(folder: Path, config: Any, vocab_size: int, settings: Settings) -> TextSetup:
+def _text_setup(folder: Path, config: Any, raw: dict[str, Any], vocab_size: int, settings: Settings) -> TextSetup:
     from transformers import AutoTokenizer
 
     # Without its files, transformers would quietly make an empty tokenizer.
@@ -82,7 +81,8 @@ def _text_setup(folder: Path, config: Any, vocab_size: int, settings: Settings) 
     generation = _optional_json(folder / "generation_config.json")
 
     def token_ids(name: str) -> list[int]:
-        given = generation.get(name), getattr(config, name, None), getattr(tokenizer, name)
+        # From the file: a config class fills in ids of its own, which may be ordinary tokens of this model.
+        given = generation.get(name), raw.get(name), getattr(tokenizer, name)
         ids = [id for value in given if value is not None for id in (value if isinstance(value, list) else [value])]
         if not all(isinstance(id, int) for id in ids):
             raise FatalError(f"{name} in {folder} must be a token id or a list of them, but is {given[0]!r}")

@@ -5,7 +5,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from multiprocessing.pool import ThreadPool
 from typing import NoReturn
@@ -18,7 +18,6 @@ from tokenloom_cli.supervisor import Supervisor, supervise
 from tokenloom_common.config import Bound, Deployment, Listen, Serving
 from tokenloom_common.errors import FatalError
 from tokenloom_server.config import NUMERICS_VERSION, ShardConfig, ShardReady
-from tokenloom_server.models.description import Description
 from tokenloom_server.models.families import find_family
 from tokenloom_server.ops.kernel_paths import supported_paths
 
@@ -34,7 +33,7 @@ def read_model(settings: Settings) -> tuple[hub.Snapshot, model.Model]:
     snapshot = hub.resolve(
         settings.model_id, settings.revision, update=False, show_progress=progress, check_config=find_family
     )
-    return snapshot, model.Model(snapshot.folder, settings)
+    return snapshot, model.load(snapshot.folder, settings)
 
 
 @contextmanager
@@ -59,14 +58,13 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[tuple[Superv
         snapshot, loaded = read_model(settings)
         host = machine.inspect()
         size = sizing.plan(settings, loaded.description, loaded.dtype, host)
-        description = loaded.describe(size.limits.max_total_tokens)
         _log_plan(settings, loaded, kernel_path, host, size)
 
         configs = {
             shard: ShardConfig(
                 rank=rank,
                 shards=settings.num_shard,
-                description=description,
+                description=loaded.description,
                 files=loaded.files,
                 tokenizer_json=loaded.text.tokenizer_json if rank == 0 else "",
                 dtype=loaded.dtype.value,
@@ -83,7 +81,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[tuple[Superv
         with ThreadPool(host.cores) as pool:
             digests = pool.map_async(checkpoint.verified_sha256, sorted(set(loaded.files.values())))
             supervisor.ask(configs, ShardReady)
-            fingerprint = _fingerprint(digests.get(), loaded, description, settings.backend, kernel_path)
+            fingerprint = _fingerprint(digests.get(), loaded, settings.backend, kernel_path)
 
         deployment = Deployment(
             model_id=settings.model_id,
@@ -100,7 +98,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[tuple[Superv
             step_timeout=settings.step_timeout,
             limits=size.limits,
             text=loaded.text,
-            window=description.architecture.window,
+            window=loaded.description.architecture.window,
         )
         supervisor.ask({router: deployment}, Serving)
         yield supervisor, bound
@@ -117,11 +115,9 @@ def _kernel_path(settings: Settings) -> str:
     return str(settings.kernel_path or paths[0])
 
 
-def _fingerprint(
-    digests: list[str], loaded: model.Model, description: Description, backend: Backend, kernel_path: str
-) -> str:
+def _fingerprint(digests: list[str], loaded: model.Model, backend: Backend, kernel_path: str) -> str:
     """Covers what decides the bits, and nothing that does not, such as shards, threads and limits."""
-    files = digests, asdict(description.architecture), asdict(loaded.text)
+    files = digests, asdict(replace(loaded.description.architecture, context=0)), asdict(loaded.text)
     parts = files, loaded.dtype.value, backend.value, kernel_path, platform.machine(), NUMERICS_VERSION
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 

@@ -40,14 +40,14 @@ def plan(settings: Settings, description: Description, dtype: Dtype, machine: Ma
     affordable = int(_PREFILL_WORK_PER_THREAD * working / description.active_parameter_count()) // 64 * 64
     prefill = settings.max_batch_prefill_tokens or min(max(affordable, _PREFILL_RANGE[0]), _PREFILL_RANGE[1])
     itemsize = 4 if dtype is Dtype.float32 else 2
-    fixed = _fixed_bytes(description, itemsize, shards, rows=prefill + settings.max_concurrent_requests)
+    total = _asked_total(settings, architecture.context)
+    longest = total or architecture.context
+    fixed = _fixed_bytes(description, itemsize, shards, prefill + settings.max_concurrent_requests, longest)
     token_bytes = _kv_bytes_per_token(architecture, itemsize, shards)
     spare_tokens = (machine.memory - fixed) // token_bytes
 
-    total = _asked_total(settings, architecture.context)
     pool = settings.max_batch_total_tokens
     if pool is None:
-        longest = total or architecture.context
         useful = min(settings.max_concurrent_requests * longest, max(2 * longest, _POOL_TOKENS_PER_THREAD * working))
         pool = max(min(useful, int(_POOL_SHARE * spare_tokens)), total or (settings.max_input_tokens or 1) + 1)
     pool = -(-pool // BLOCK_TOKENS) * BLOCK_TOKENS
@@ -74,7 +74,7 @@ def _asked_total(settings: Settings, context: int) -> int | None:
     return settings.max_total_tokens
 
 
-def _fixed_bytes(description: Description, itemsize: int, shards: int, rows: int) -> int:
+def _fixed_bytes(description: Description, itemsize: int, shards: int, rows: int, positions: int) -> int:
     model = description.architecture
     # Several shards keep a tied table twice, and loading holds one more matrix for a moment.
     weights = (description.parameter_count() + 2 * model.vocab_size * model.hidden) * itemsize
@@ -82,6 +82,8 @@ def _fixed_bytes(description: Description, itemsize: int, shards: int, rows: int
     if model.experts:
         row += model.experts.active * (2 * model.hidden + model.experts.mlp)
     buffers = 4 * (rows * row + LOGIT_ROWS * model.vocab_size)
+    # Each rotary table, and as much as five more while one is being made.
+    buffers += (len({layer.rotary for layer in model.layers}) + 5) * 4 * positions * model.head_dim
     return weights + _ROUTER_BYTES + shards * (_SHARD_BYTES + buffers)
 
 

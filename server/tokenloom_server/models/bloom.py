@@ -9,7 +9,7 @@ from tokenloom_server.models.description import Architecture, Layer, Layout, Sou
 _CONTEXT = 2048
 
 
-def describe(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     options.refuse_if_set(config, "apply_residual_connection_post_layernorm")
     head_dim = config.hidden_size // config.n_head
     architecture = Architecture(

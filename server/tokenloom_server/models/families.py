@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom_common.errors import FatalError
-from tokenloom_server.models import bloom, gemma, gpt2, gpt_neox, llama, mistral, phi3, qwen, starcoder2
+from tokenloom_server.models import bloom, gemma, gpt2, gpt_neox, llama, mistral, options, phi3, qwen, starcoder2
 from tokenloom_server.models.description import Architecture, Description, Layout, Shape, Source
 
-# Takes a config, and the longest sequence that the server will take.
-Family = Callable[[Any, int], tuple[Architecture, Layout]]
+# Takes a config, and --max-total-tokens if it was given. A derived limit must not decide any maths.
+Family = Callable[[Any, int | None], tuple[Architecture, Layout]]
 
 FAMILIES: dict[str, Family] = {
     "bloom": bloom.describe,
@@ -38,6 +38,8 @@ def find_family(config: Mapping[str, Any]) -> Family:
         raise FatalError(f"the architecture {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
     if config.get("quantization_config"):
         raise FatalError("config.json has a quantization_config, and quantized checkpoints are not supported")
+    if config.get("is_causal") is False:
+        raise options.unsupported("is_causal", False)
     return FAMILIES[model_type]
 
 

@@ -7,7 +7,7 @@ from tokenloom_server.models import llama, options
 from tokenloom_server.models.description import Architecture, Layout
 
 
-def describe_2(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe_2(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     options.refuse_if_set(config, "use_bidirectional_attention")
     base = llama.base(config, length, activation="hidden_activation")
     architecture = replace(
@@ -29,14 +29,14 @@ def describe_2(config: Any, length: int) -> tuple[Architecture, Layout]:
     return architecture, llama.LAYOUT.with_modules(modules)
 
 
-def describe_3_text(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe_3_text(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     # transformers reads this option for Gemma 3 and then ignores it, so a checkpoint that sets it is ambiguous.
     options.refuse_if_set(config, "attn_logit_softcapping")
     architecture, layout = describe_2(config, length)
     return replace(architecture, qk_norm=True), layout
 
 
-def describe_3(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe_3(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     """The text model of a checkpoint that also reads images."""
     options.refuse_if_set(config.text_config, "final_logit_softcapping")  # Ignored likewise, by this class alone.
     architecture, layout = describe_3_text(config.text_config, length)

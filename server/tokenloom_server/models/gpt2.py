@@ -7,7 +7,7 @@ from tokenloom_server.models import options
 from tokenloom_server.models.description import Architecture, Layer, Layout, Source
 
 
-def describe(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     model = _base(config)
     if config.scale_attn_by_inverse_layer_idx:
         layers = (Layer(layer.attention_scale / number) for number, layer in enumerate(model.layers, 1))
@@ -16,7 +16,7 @@ def describe(config: Any, length: int) -> tuple[Architecture, Layout]:
     return model, _layout(transposed=True).with_modules(qkv)
 
 
-def describe_bigcode(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe_bigcode(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     model, layout = _base(config), _layout(transposed=False)
     if not config.multi_query:
         return model, layout.with_modules(options.interleaved_qkv("h.{}.attn.c_attn", model.head_dim))

@@ -7,7 +7,7 @@ from tokenloom_server.models import llama, options
 from tokenloom_server.models.description import Architecture, Layout, Source
 
 
-def describe(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     architecture = replace(
         llama.base(config, length, windowed=False, partial_rotary=True, epsilon="layer_norm_eps"),
         gated=False,

@@ -5,7 +5,7 @@ from typing import Any
 
 from tokenloom_server.models import options
 from tokenloom_server.models.description import Architecture, Layer, Layout
-from tokenloom_server.models.rotary import rotary
+from tokenloom_server.models.rotary import reach, rotary
 
 LAYOUT = Layout(
     {
@@ -29,7 +29,7 @@ LAYOUT = Layout(
 )
 
 
-def describe(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     bias = config.attention_bias
     return replace(
         base(config, length, windowed=False), qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias
@@ -38,7 +38,7 @@ def describe(config: Any, length: int) -> tuple[Architecture, Layout]:
 
 def base(
     config: Any,
-    length: int,
+    length: int | None,
     *,
     windowed: bool = True,
     partial_rotary: bool = False,
@@ -47,20 +47,23 @@ def base(
 ) -> Architecture:
     """The last two name the config's options for them."""
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    options.refuse_if_set(config, "dual_chunk_attention_config")
+    if not hasattr(type(config), "layer_types"):
+        options.refuse_if_set(config, "layer_types")  # transformers would ignore it for this family.
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    ropes = {kind: config.rope_parameters.get(kind, config.rope_parameters) for kind in kinds}
 
     def layer(kind: str) -> Layer:
         if kind not in ("full_attention", "sliding_attention"):
             raise options.unsupported("layer_types", kind)
-        rope = config.rope_parameters.get(kind, config.rope_parameters)
-        if not partial_rotary and rope.get("partial_rotary_factor", 1) != 1:
-            raise options.unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
+        if not partial_rotary and ropes[kind].get("partial_rotary_factor", 1) != 1:
+            raise options.unsupported("partial_rotary_factor", ropes[kind]["partial_rotary_factor"])
         window = config.sliding_window if windowed and kind == "sliding_attention" else None
-        return Layer(head_dim**-0.5, rotary(rope, head_dim, config.max_position_embeddings, length), window)
+        return Layer(head_dim**-0.5, rotary(ropes[kind], head_dim, config.max_position_embeddings, length), window)
 
     return Architecture(
         vocab_size=config.vocab_size,
-        context=config.max_position_embeddings,
+        context=min(reach(rope, config.max_position_embeddings, length) for rope in ropes.values()),
         hidden=config.hidden_size,
         layers=tuple(map(layer, kinds)),
         heads=config.num_attention_heads,

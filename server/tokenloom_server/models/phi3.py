@@ -6,7 +6,7 @@ from tokenloom_server.models import llama, options
 from tokenloom_server.models.description import Architecture, Layout, Source
 
 
-def describe(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     model = llama.base(config, length, partial_rotary=True)
     modules = {
         **options.fused_qkv(

@@ -7,16 +7,16 @@ from tokenloom_server.models import llama
 from tokenloom_server.models.description import Architecture, Experts, Layout
 
 
-def describe_2(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe_2(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     return replace(llama.base(config, length), qkv_bias=True), llama.LAYOUT
 
 
-def describe_3(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe_3(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     bias = config.attention_bias
     return replace(llama.base(config, length), qkv_bias=bias, output_bias=bias, qk_norm=True), llama.LAYOUT
 
 
-def describe_3_moe(config: Any, length: int) -> tuple[Architecture, Layout]:
+def describe_3_moe(config: Any, length: int | None) -> tuple[Architecture, Layout]:
     dense, layout = describe_3(config, length)
     if not config.num_experts:
         return dense, layout

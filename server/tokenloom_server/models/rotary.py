@@ -7,8 +7,8 @@ from tokenloom_server.models.description import Rotary
 from tokenloom_server.models.options import unsupported
 
 
-def rotary(options: dict[str, Any], head_dim: int, context: int, length: int) -> Rotary:
-    """`options` are a config's rope_parameters, and `length` is the longest sequence that the server will take."""
+def rotary(options: dict[str, Any], head_dim: int, context: int, length: int | None) -> Rotary:
+    """`options` are a config's rope_parameters, and `length` is --max-total-tokens, if it was given."""
     dimensions = int(head_dim * options.get("partial_rotary_factor", 1))
     if dimensions % 2:
         raise unsupported("the number of rotary dimensions", dimensions)
@@ -27,6 +27,17 @@ def rotary(options: dict[str, Any], head_dim: int, context: int, length: int) ->
             return _longrope(plain, options, context, length)
         case other:
             raise unsupported("rope_type", other)
+
+
+def reach(options: dict[str, Any], context: int, length: int | None) -> int:
+    """The longest sequence to allow. Scaling that the config's own context does not show counts only when asked for."""
+    original = options.get("original_max_position_embeddings", context)
+    match options["rope_type"]:
+        case "longrope" if length is None:
+            return int(original)
+        case "linear" | "yarn" if length is not None:
+            return max(context, int(original * (options.get("factor") or 1)))
+    return context
 
 
 def _blend(frequency: float, factor: float, scaled_share: float) -> float:
@@ -66,10 +77,10 @@ def _yarn(plain: list[float], options: dict[str, Any], context: int) -> Rotary:
     )
 
 
-def _longrope(plain: list[float], options: dict[str, Any], context: int, length: int) -> Rotary:
-    """transformers changes tables when a sequence grows long. Cached keys cannot, so the server's limit decides."""
+def _longrope(plain: list[float], options: dict[str, Any], context: int, length: int | None) -> Rotary:
+    """transformers changes tables when a sequence grows long. Cached keys cannot, so the operator's limit decides."""
     original = options["original_max_position_embeddings"]
-    divisors = options["long_factor" if length > original else "short_factor"]
+    divisors = options["long_factor" if (length or 0) > original else "short_factor"]
     gain = options.get("attention_factor")
     if gain is None:
         gain = math.sqrt(1 + math.log(max(options.get("factor") or context / original, 1), original))
