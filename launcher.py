@@ -45,6 +45,14 @@ KernelPathOption = Annotated[
         envvar="TOKENLOOM_KERNEL_PATH", help="The native kernels' instruction set.", show_default="the best here"
     ),
 ]
+BackendOption = Annotated[
+    Backend,
+    typer.Option(envvar="TOKENLOOM_BACKEND", help="'torch' is the slow reference, and 'transformers' the fallback."),
+]
+TrustRemoteCode = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", envvar="TRUST_REMOTE_CODE", help="Run the Python that comes with a model."),
+]
 JsonOutput = Annotated[bool, typer.Option("--json-output", envvar="JSON_OUTPUT", help="Log one JSON object a line.")]
 
 
@@ -103,10 +111,21 @@ def serve(
         GenerationConfig,
         typer.Option(envvar="GENERATION_CONFIG", help="'model' takes sampling defaults from the checkpoint."),
     ] = Settings.generation_config,
+    trust_remote_code: TrustRemoteCode = False,
+    lora_adapters: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="LoRA or prompt-tuning adapters. Repeatable. LORA_ADAPTERS sets it too.", metavar="NAME=SOURCE,..."
+        ),
+    ] = None,
+    runtime_adapters: Annotated[
+        bool,
+        typer.Option(
+            "--runtime-adapters", envvar="TOKENLOOM_RUNTIME_ADAPTERS", help="Let any caller load and unload adapters."
+        ),
+    ] = False,
     json_output: JsonOutput = False,
-    backend: Annotated[
-        Backend, typer.Option(envvar="TOKENLOOM_BACKEND", help="'torch' is the slow reference, and is not exact.")
-    ] = Settings.backend,
+    backend: BackendOption = Settings.backend,
     kernel_path: KernelPathOption = None,
     threads: Annotated[
         int | None,
@@ -135,6 +154,7 @@ def serve(
 
         stops = default_stop or [stop for stop in [os.environ.get("DEFAULT_STOP")] if stop]
         flags["default_stop"] = settings.stop_strings("--default-stop", stops)
+        flags["lora_adapters"] = settings.adapters(lora_adapters or [os.environ.get("LORA_ADAPTERS", "")])
         flags["hostname"] = settings.hostname(hostname, os.environ.get("HOSTNAME"))
         serve(Settings(**flags))
 
@@ -160,13 +180,16 @@ def verify(
     revision: Revision = None,
     dtype: DtypeOption = None,
     kernel_path: KernelPathOption = None,
+    backend: BackendOption = Settings.backend,
+    trust_remote_code: TrustRemoteCode = False,
     max_shards: Annotated[int, typer.Option(help="Compare every shard count up to this.", min=1, max=256)] = 3,
 ) -> None:
     """Compare a served model with transformers, and check that its output is exact."""
+    flags = locals().copy()
     with _command():
         from tokenloom_cli.verify import verify
 
-        if not verify(Settings(model_id, revision, num_shard=max_shards, dtype=dtype, kernel_path=kernel_path)):
+        if not verify(Settings(num_shard=flags.pop("max_shards"), **flags)):
             raise FatalError(f"{model_id} missed a check")
 
 
@@ -176,6 +199,7 @@ def generate(
     address: Annotated[
         str, typer.Option(envvar="TOKENLOOM_ADDRESS", help="The server's gRPC address.")
     ] = f"{Settings.hostname}:{Settings.grpc_port}",
+    model: Annotated[str | None, typer.Option(help="An adapter's name.", show_default="the served model")] = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
     temperature: Annotated[
         float | None, typer.Option(help="Sample at this temperature.", show_default="greedy")

@@ -8,5 +8,6 @@ generate() {
   "$python" -m grpc_tools.protoc -I proto --python_out="$root/$1" --pyi_out="$root/$1" --grpc_python_out="$root/$1" "$2"
 }
 
+generate client tokenloom/v1/admin.proto
 generate client tokenloom/v1/generation.proto
 generate common tokenloom_common/wire/shard.proto

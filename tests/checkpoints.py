@@ -23,6 +23,26 @@ LLAMA = {
 GPT2_SIZES = {"vocab_size": 401, "n_embd": 65, "n_head": 5, "n_layer": 2, "n_inner": 99, "n_positions": 640}
 BLOOM = {"vocab_size": 401, "hidden_size": 77, "n_head": 7, "n_layer": 2}
 NEOX = {name: size for name, size in LLAMA.items() if name not in ("head_dim", "num_key_value_heads")}
+T5 = {
+    "vocab_size": 401,
+    "d_model": 78,
+    "d_kv": 22,
+    "d_ff": 131,
+    "num_heads": 5,
+    "num_layers": 2,
+    "num_decoder_layers": 3,
+    "relative_attention_num_buckets": 14,
+    "relative_attention_max_distance": 50,
+    "decoder_start_token_id": 0,
+}
+BART = {
+    "vocab_size": 401,
+    "d_model": 105,
+    "max_position_embeddings": 640,
+    "encoder_layers": 3, "encoder_attention_heads": 5, "encoder_ffn_dim": 131,
+    "decoder_layers": 2, "decoder_attention_heads": 7, "decoder_ffn_dim": 99,
+}
+SIZES = {"gpt2": GPT2_SIZES, "gpt_bigcode": GPT2_SIZES, "bloom": BLOOM, "gpt_neox": NEOX, "t5": T5, "bart": BART}
 BOS, EOS = 1, 2
 
 
@@ -40,22 +60,25 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
-def random_model(family="llama", **options):
+def random_model(family="llama", sizes=None, **options):
     """Every parameter is random: a fresh model's zero biases and unit norms would hide wrong maths."""
-    sizes = {"gpt2": GPT2_SIZES, "gpt_bigcode": GPT2_SIZES, "bloom": BLOOM, "gpt_neox": NEOX}.get(family, LLAMA)
-    options = sizes | options | {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
+    sizes = SIZES.get(family, LLAMA) if sizes is None else sizes
+    options = sizes | {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None} | options
     if family == "gemma3":
         vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
         options = {"text_config": options, "vision_config": vision}
     config = transformers.AutoConfig.for_model(family, **options)
-    model = transformers.AutoModelForCausalLM.from_config(
-        config, attn_implementation="eager", experts_implementation="eager"
-    ).eval()
-    generator = torch.Generator().manual_seed(0)
-    for name, parameter in model.named_parameters():
-        mean = 1.0 if parameter.dim() == 1 and name.endswith("weight") else 0.0
-        parameter.data.normal_(mean, 0.17, generator=generator)
+    kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    model = kind.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
+    randomise([*model.named_parameters(), *(entry for entry in model.named_buffers() if "logits_bias" in entry[0])])
     return model
+
+
+def randomise(tensors, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in tensors:
+        mean = 1.0 if tensor.dim() == 1 and name.endswith("weight") else 0.0
+        tensor.data.normal_(mean, 0.17, generator=generator)
 
 
 def save(model, folder, **options):

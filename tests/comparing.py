@@ -1,5 +1,6 @@
 """Comparing a server with transformers, and with another server. Every request feature belongs in `probes`."""
 
+import itertools
 import random
 
 import torch
@@ -7,11 +8,33 @@ import torch
 from servers import PATIENCE, bits, request
 from tokenloom.v1 import generation_pb2 as pb
 
+PROMPT = torch.randint(3, 300, (300,), generator=torch.Generator().manual_seed(0)).tolist()
+
 
 @torch.no_grad()
-def logprobs(model, ids):
-    rows = model(torch.tensor([ids])).logits[0, :-1].float().log_softmax(-1)
+def logprobs(model, ids, source=None):
+    """Of all the ids but the first. An adapter's virtual tokens may add rows in front."""
+    inputs = {"input_ids": torch.tensor([source or ids])}
+    if source:
+        inputs["decoder_input_ids"] = torch.tensor([ids])
+    rows = model(**inputs).logits[0, -len(ids) : -1].float().log_softmax(-1)
     return rows[range(len(rows)), ids[1:]]
+
+
+def assert_accurate(server, model, prompt=PROMPT, adapter=""):
+    """Over a prompt longer than any window, and then through decoding. Returns the largest error."""
+    seq2seq, config = model.config.is_encoder_decoder, model.generation_config
+    fields = {"max_new_tokens": 70 if seq2seq else 20, "prompt_logprobs": not seq2seq, "model": adapter}
+    response = server.generate(prompt, logprobs=True, ignore_eos=True, temperature=1, seed=0, **fields)
+    (choice,) = response.choices
+    ours = torch.tensor([token.logprob for token in [*response.prompt_logprobs[1:], *choice.tokens]])
+    if seq2seq:
+        start = [id for id in (config.decoder_start_token_id, config.forced_bos_token_id) if id is not None]
+        right = logprobs(model, start + list(choice.token_ids), prompt)[len(start) - 1 :]
+    else:
+        right = logprobs(model, prompt + list(choice.token_ids))
+    torch.testing.assert_close(ours, right, atol=1e-3, rtol=0)
+    return float((ours - right).abs().max())
 
 
 def served(server, prompt, max_new_tokens=0):
@@ -23,12 +46,13 @@ def served(server, prompt, max_new_tokens=0):
     return [token.id for token in tokens], torch.tensor([token.logprob for token in tokens[1:]]), response
 
 
-def probes():
+def probes(server, adapter):
+    scorable = server.info().limits.max_prompt_logprobs_tokens > 0
     ids = random.Random(0).choices(range(3, 300), k=270)
-    common = {"top_logprobs": 3, "ignore_eos": True, "seed": 7}
+    common = {"top_logprobs": 3, "ignore_eos": True, "seed": 7, "model": adapter}
     return [
         request(ids, max_new_tokens=6, **common),
-        request(ids[:45], max_new_tokens=6, prompt_logprobs=True, **common),
+        request(ids[:45], max_new_tokens=6, prompt_logprobs=scorable, **common),
         request("Grüße aus 北京 😀", max_new_tokens=24, temperature=1.4, top_p=0.95, top_k=90, n=2, **common),
         request(
             ids[:33],
@@ -48,18 +72,20 @@ def probes():
     ]
 
 
-def alone(server):
-    return [server.stub.Generate(probe, timeout=PATIENCE) for probe in probes()]
+def alone(server, adapter=""):
+    return [server.stub.Generate(probe, timeout=PATIENCE) for probe in probes(server, adapter)]
 
 
-def in_a_crowd(server, crowd=32):
-    """The probes come last, so they are the first to be preempted."""
+def in_a_crowd(server, adapter="", crowd=32):
+    """The probes come last, so they are the first to be preempted. The others use every adapter that is loaded."""
     rng = random.Random(1)
     others = [
         request(rng.choices(range(3, 300), k=rng.randint(1, 14)), max_new_tokens=rng.randint(1, 24), temperature=1)
         for _ in range(crowd)
     ]
-    batch = pb.GenerateBatchRequest(requests=others + probes())
+    for other, name in zip(others, itertools.cycle(["", *(one.name for one in server.info().adapters)])):
+        other.model = name
+    batch = pb.GenerateBatchRequest(requests=others + probes(server, adapter))
     return server.stub.GenerateBatch(batch, timeout=300).responses[crowd:]
 
 

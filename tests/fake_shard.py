@@ -12,6 +12,12 @@ from tokenloom_common.wire import shard_pb2 as wire
 VOCABULARY = 50
 
 
+def cached(tokens, adapter, source):
+    """As in a real model, what is cached for a token depends on the adapter and on the whole source."""
+    setting = zlib.crc32(repr((adapter, list(source))).encode())
+    return [(token, setting) for token in tokens]
+
+
 def next_token(context, choice):
     return zlib.crc32(repr((context, choice)).encode()) % VOCABULARY
 
@@ -32,21 +38,28 @@ class FakeShard:
         for admit in step.admit:
             assert admit.sequence not in self.sequences
             self.sequences[admit.sequence] = admit, []
+            if admit.encode:
+                self._write(admit, admit.source_blocks, admit.source, 0)
         for span in step.spans:
             assert span.tokens
-            self.sequences[span.sequence][1].extend(span.new_blocks)
-            for position, token in enumerate(span.tokens, span.start):
-                self.slots[self._slot(span, position)] = token
+            admit, blocks = self.sequences[span.sequence]
+            blocks.extend(span.new_blocks)
+            self._write(admit, blocks, span.tokens, span.start)
         return wire.Result(spans=map(self._answer, step.spans))
 
-    def _slot(self, span, position):
-        return self.sequences[span.sequence][1][position // BLOCK_TOKENS], position % BLOCK_TOKENS
+    def _write(self, admit, blocks, tokens, start):
+        for position, value in enumerate(cached(tokens, admit.adapter, admit.source), start):
+            self.slots[blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = value
+
+    def _read(self, blocks, start, end):
+        return [self.slots[blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] for position in range(start, end)]
 
     def _answer(self, span):
-        admit = self.sequences[span.sequence][0]
+        admit, blocks = self.sequences[span.sequence]
+        source = self._read(admit.source_blocks, 0, len(admit.source))
 
         def context(end):
-            return [self.slots[self._slot(span, position)] for position in range(max(0, end - self.window), end)]
+            return source + self._read(blocks, max(0, end - self.window), end)
 
         result = wire.SpanResult()
         for position in range(span.start + 1, span.start + 1 + span.score):

@@ -99,7 +99,9 @@ class Server:
         return list(dict(sorted(self._children.items())).values())
 
     def logs(self, start=""):
-        return [log for log in map(json.loads, list(self.lines)) if log["message"].startswith(start)]
+        lines = list(self.lines)
+        assert all(line.startswith("{") for line in lines), "".join(lines)
+        return [log for log in map(json.loads, lines) if log["message"].startswith(start)]
 
     def log(self, start):
         def arrived():

@@ -14,6 +14,7 @@ import fake_shard
 from servers import PATIENCE, request
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 from tokenloom_common.config import Deployment, Limits, Listen, TextSetup
+from tokenloom_router.adapters import Adapters
 from tokenloom_router.engine import Engine
 from tokenloom_router.listeners import Listeners
 from tokenloom_router.scheduler.blocks import BlockPool
@@ -32,9 +33,9 @@ class Router:
         self.engine = Engine(self.scheduler, self._run_step)
         self.listeners = Listeners(Listen("127.0.0.1", 0, 0, 1 << 20, max_connection_age))
         text = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, 1, (), {}, ())
-        limits = Limits(ENDLESS - 1, ENDLESS, 64, ENDLESS, places)
+        limits = Limits(ENDLESS - 1, ENDLESS, 64, ENDLESS, places, ENDLESS - 1, ENDLESS - 1)
         deployment = Deployment("fake", "", "fake", "float32", "cpu", 1, "native", "", False, "", "", 1, limits, text)
-        self.service = Service(deployment, self.engine)
+        self.service = Service(deployment, self.engine, Adapters(self.engine, launcher=None))
 
     async def _run_step(self, step):
         await asyncio.sleep(0.001)

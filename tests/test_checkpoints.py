@@ -33,7 +33,7 @@ def index_of(file):
 
 NORM = "model.norm.weight"
 FAULTS = {
-    "the architecture 'mamba' is not supported": config(model_type="mamba"),
+    "the architecture 'vit' is not supported": config(model_type="vit"),
     "quantization_config": config(quantization_config={"quant_method": "awq"}),
     "hidden_act to 'mish'": config(hidden_act="mish"),
     "rope_type to 'proportional'": config(rope_parameters={"rope_type": "proportional", "rope_theta": 10.0}),

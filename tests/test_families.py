@@ -1,14 +1,11 @@
 """Each family and each option that changes the maths, from a random checkpoint, against transformers."""
 
 import pytest
-import torch
 
 import checkpoints
-from comparing import alone, assert_same, in_a_crowd, logprobs, served
+from comparing import PROMPT, alone, assert_accurate, assert_same, in_a_crowd, served
 from servers import Server, launcher
 from tokenloom_server.models.families import FAMILIES
-
-PROMPT = torch.randint(3, 300, (300,), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def rope(kind, **options):
@@ -23,6 +20,7 @@ LONGROPE = {"head_dim": 13, "original_max_position_embeddings": 160} | rope(
     "longrope", partial_rotary_factor=0.5, short_factor=[1.0, 1.2, 1.5], long_factor=[1.0, 3.0, 8.0]
 )
 OPTIONS = {
+    "bart": {"scale_embedding": True, "pad_token_id": 0},
     "bloom": {},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
     "gemma3": GEMMA,
@@ -44,17 +42,8 @@ OPTIONS = {
     "qwen3": rope("yarn", **SCALED),
     "qwen3_moe": {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45, "mlp_only_layers": [1]},
     "starcoder2": WINDOW,
+    "t5": {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False},
 }
-
-
-def assert_accurate(server, model, prompt=PROMPT):
-    """Over a prompt longer than any window, and then through decoding."""
-    _, values, response = served(server, prompt, 20)
-    (choice,) = response.choices
-    ours = torch.cat([values, torch.tensor([token.logprob for token in choice.tokens])])
-    right = logprobs(model, prompt + list(choice.token_ids))
-    torch.testing.assert_close(ours, right, atol=1e-3, rtol=0)
-    return float((ours - right).abs().max())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -65,7 +54,8 @@ def test_a_family_is_accurate_and_exact_on_any_shards(family, tmp_path, record_p
         record_property("largest_error", assert_accurate(server, model))
         expected = alone(server)
         assert server.info().sliding_window == (37 if family in ("mistral", "phi3", "starcoder2") else 0)
-    for flags in ["--num-shard", 2, "--no-shared-memory"], ["--num-shard", 3, "--max-batch-total-tokens", 288]:
+    pool = 320 if model.config.is_encoder_decoder else 288
+    for flags in ["--num-shard", 2, "--no-shared-memory"], ["--num-shard", 3, "--max-batch-total-tokens", pool]:
         with Server(folder, "--max-batch-prefill-tokens", 29, *flags) as server:
             assert_same(in_a_crowd(server), expected)
 
@@ -91,6 +81,8 @@ VARIANTS = {
         OPTIONS["gpt_neox"] | {"use_parallel_residual": False, "attention_bias": False},
         [],
     ),
+    "bloom with a normed residual": ("bloom", {"apply_residual_connection_post_layernorm": True}, ["--num-shard", 2]),
+    "the first t5 on torch": ("t5", {}, TORCH),
     "llama on torch": ("llama", OPTIONS["llama"], [*TORCH, "--num-shard", 4]),
     "gpt2 on torch": ("gpt2", {}, TORCH),
     "gemma2 on torch": ("gemma2", OPTIONS["gemma2"], TORCH),

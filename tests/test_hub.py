@@ -150,8 +150,8 @@ def test_offline_mode_makes_no_request(hub, env):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(hub, env):
-    hub.files["config.json"] = b'{"model_type": "mamba"}'
-    assert "'mamba' is not supported" in Server(REPO, env=env).failure()
+    hub.files["config.json"] = b'{"model_type": "vit"}'
+    assert "'vit' is not supported" in Server(REPO, env=env).failure()
     assert hub.downloads() == ["config.json"]
 
 

@@ -9,7 +9,7 @@ import torch
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_server.exchange import Exchange
 from tokenloom_server.models.description import Experts
-from tokenloom_server.ops.interface import Attention, Norm, Span
+from tokenloom_server.ops.interface import BIAS_MARGIN, Attention, Norm, Span
 from tokenloom_server.ops.kernel_paths import supported_paths
 from tokenloom_server.ops.native import NativeBackend
 from tokenloom_server.ops.reference import TorchBackend
@@ -34,12 +34,17 @@ def buffer(backend, values, dtype):
     return Exchange(backend).buffer(*values.shape, dtype).copy_(values)
 
 
-def linear(backend, x, weight, bias=None, gated=False, activation=None, onto=None, out_dtype=torch.float32):
+def linear(backend, x, weight, bias=None, gated=False, activation=None, onto=None, out_dtype=torch.float32, lora=()):
+    """`lora` has each row's pair of factors, or None."""
     shape = len(x), len(weight) // (1 + gated)
     out = buffer(backend, torch.zeros(shape) if onto is None else onto, out_dtype)
     program, matrix = backend.program(), backend.matrix(weight.to(backend.dtype), bias, gated)
     program.linear(buffer(backend, x, backend.operand_dtype), matrix, out, activation, onto is not None)
-    program.run([0] * len(x))
+    adapters = {id(factors): factors for factors in lora if factors}
+    numbers = {key: number for number, key in enumerate(adapters, 1)}
+    for key, factors in adapters.items():
+        backend.adapt(matrix, numbers[key], *(factor.to(backend.dtype) for factor in factors))
+    program.run([0] * len(x), [Span(0, 1, [0], adapter=numbers.get(id(factors), 0)) for factors in lora])
     return out.clone()
 
 
@@ -62,6 +67,26 @@ def test_a_linear_output_has_the_same_bits_in_any_batch_split_and_pool(path, dty
     whole = linear(backend, x, weight, **options)
     for rows, columns in (slice(0, 1), slice(0, 150)), (slice(198, 203), slice(7, 72)), (slice(3, 35), slice(149, 150)):
         assert linear(native(path, dtype, threads=1), x[rows], weight[columns], **options).equal(whole[rows, columns])
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_adapters_match_torch_and_keep_their_bits_in_any_batch_and_split(path, dtype, gated):
+    x, weight = torch.randn(40, 131).bfloat16().float(), (torch.randn(150, 131) / 11).to(dtype)
+    small, banded, wide = (
+        ((torch.randn(rank, 131) / 11).to(dtype), (torch.randn(150, rank) / rank**0.5).to(dtype)) for rank in (1, 9, 83)
+    )
+    banded[1][:70, 3:] = banded[1][70:, :3] = 0
+    lora = [small] + [None] * 2 + [banded] * 15 + [wide] * 20 + [None, small]
+    options = {"gated": gated, "activation": "silu"}
+    whole = linear(native(path, dtype), x, weight, lora=lora, **options)
+    # The reduced rows are rounded to the operands' dtype.
+    tolerance = max(8 * torch.finfo(native(path, dtype).operand_dtype).eps, 1e-4)
+    torch.testing.assert_close(whole, linear(REFERENCE, x, weight, lora=lora, **options), atol=tolerance, rtol=0)
+    columns = [*range(7, 72), *(range(82, 147) if gated else ())]
+    for row in 0, 1, 10, 37:
+        factors = lora[row] and (lora[row][0], lora[row][1][columns])
+        alone = linear(native(path, dtype, threads=1), x[row : row + 1], weight[columns], lora=[factors], **options)
+        assert alone.equal(whole[row : row + 1, 7:72])
 
 
 def test_every_stored_value_is_read_exactly(path, dtype):
@@ -113,15 +138,17 @@ def attend(backend, qkv, shape, chunk, **options):
     )
     x = buffer(backend, qkv, torch.float32)
     out = buffer(backend, torch.zeros(len(qkv), heads * head_dim), backend.operand_dtype)
-    program = backend.program()
-    program.attention(x, layer, out)
+    program, encoding = backend.program(), backend.program()
+    (program if layer.causal else encoding).write_cache(x[:, heads * head_dim :], layer)
+    program.attention(x[:, : heads * head_dim], layer, out)
+    encoding.run([0] * len(qkv), [Span(0, len(qkv), blocks)])
     outputs = []
     for start in range(0, len(qkv), chunk):
         rows = qkv[start : start + chunk]
         x[: len(rows)] = rows
         if layer.window:  # Other sequences may have these blocks by now.
             cache[blocks[: max(0, start - layer.window + 1) // BLOCK_TOKENS]] = math.nan
-        program.run([0] * len(rows), [Span(start, len(rows), blocks)])
+        program.run([0] * len(rows), [Span(start, len(rows), blocks, len(qkv), blocks)])
         outputs.append(out[: len(rows)].to(torch.float32, copy=True))
     return torch.cat(outputs)
 
@@ -141,6 +168,11 @@ def head_norm(seed):
     return Norm(1 + torch.randn(22, generator=torch.Generator().manual_seed(seed)) / 9, None, 1e-3, centered=False)
 
 
+def distance_bias():
+    inner = torch.randn(3, 81, generator=torch.Generator().manual_seed(3))
+    return torch.nn.functional.pad(inner, (BIAS_MARGIN, BIAS_MARGIN), mode="replicate")
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -148,6 +180,9 @@ def head_norm(seed):
         {"window": 37, "soft_cap": 1.5},
         {"window": 260, "slopes": (0.5, 0.02, 0.004)},
         {"query_norm": head_norm(1), "key_norm": head_norm(2)},
+        {"distance_bias": distance_bias()},
+        {"causal": False},
+        {"causal": False, "distance_bias": distance_bias()},
     ],
     ids=lambda options: "+".join(options),
 )
@@ -197,6 +232,8 @@ def test_a_non_finite_token_reaches_no_earlier_block(path, dtype):
     [
         ([0], Span(0, 1, [2]), "outside the KV cache"),
         ([0], Span(16, 1, [0]), "outside its blocks"),
+        ([0], Span(0, 1, [0], 1, [2]), "outside the KV cache"),
+        ([0], Span(0, 1, [0], 17, [1]), "outside its blocks"),
         ([0, 0], Span(0, 1, [0]), "do not cover"),
         ([0] * 5, Span(0, 5, [0]), "does not fit"),
         ([3], Span(0, 1, [0]), "outside the embedding table"),
@@ -207,6 +244,6 @@ def test_a_step_outside_its_memory_is_refused(path, dtype, ids, span, message):
     program, qkv = backend.program(), buffer(backend, torch.zeros(4, 48), torch.float32)
     program.embed(backend.matrix(torch.zeros(3, 48, dtype=dtype)), qkv)
     out = buffer(backend, torch.zeros(4, 16), backend.operand_dtype)
-    program.attention(qkv, Attention(backend.kv_cache(2, 1, 16), None, 1, 16, 1, 0, 1.0), out)
+    program.attention(qkv[:, :16], Attention(backend.kv_cache(2, 1, 16), None, 1, 16, 1, 0, 1.0), out)
     with pytest.raises(ValueError, match=message):
         program.run(ids, [span])

@@ -8,17 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fake_shard
-from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_common.config import BLOCK_TOKENS, Adapter
 from tokenloom_router.errors import GenerationError
-from tokenloom_router.request import Request
+from tokenloom_router.request import LoadedAdapter, Request
 from tokenloom_router.scheduler.blocks import BlockPool
 from tokenloom_router.scheduler.scheduler import Scheduler
 from tokenloom_router.scheduler.sequence import Finish, Sequence
 
 
 class Simulation:
-    def __init__(self, blocks, budget, window=None):
-        self.scheduler, self.budget = Scheduler(BlockPool(blocks), budget, window), budget
+    def __init__(self, blocks, budget, window=None, paged=True):
+        self.scheduler, self.budget, self.paged = Scheduler(BlockPool(blocks), budget, window, paged), budget, paged
         self.shard = fake_shard.FakeShard(window)
         self.sequences, self.open, self.steps = [], {}, []
         self._ids = itertools.count(1)
@@ -43,7 +43,13 @@ class Simulation:
         assert planned <= self.open.keys(), "an ended sequence is still computed"
         assert not self.open or min(self.open) in planned, "the oldest is held up"
         assert min(self.open, default=0) not in step.drop or min(self.open) in {a.sequence for a in step.admit}
-        assert sum(len(span.tokens) for span in step.spans if len(span.tokens) > 1) <= self.budget
+        if self.paged:
+            assert sum(len(span.tokens) for span in step.spans if len(span.tokens) > 1) <= self.budget
+        else:
+            whole = {(admit.sequence, 0, len(admit.tokens)) for admit in step.admit}
+            assert whole <= {(span.sequence, span.start, len(span.tokens)) for span in step.spans}
+        # The encoder's buffers hold the budget and one more source.
+        assert sum([len(admit.source) for admit in step.admit if admit.encode][:-1]) < self.budget
         if cancel_meanwhile is not None:
             self.cancel(cancel_meanwhile)
         for sequence, update in self.scheduler.commit(step, self.shard.run(step)):
@@ -69,13 +75,18 @@ class Simulation:
 
 def check_output(sequence, finish, window):
     request = sequence.request
+
+    def context(tokens):
+        adapter = request.adapter.id if request.adapter else 0
+        return fake_shard.cached(request.source + tokens[-window:], adapter, request.source)
+
     tokens, reason = list(request.prompt), Finish.LENGTH
     while len(tokens) < len(request.prompt) + request.max_new_tokens and reason is Finish.LENGTH:
-        tokens.append(fake_shard.next_token(tokens[-window:], sequence.choice))
+        tokens.append(fake_shard.next_token(context(tokens), sequence.choice))
         reason = Finish.EOS_TOKEN if tokens[-1] in request.eos_token_ids else reason
     assert (sequence.tokens, finish) == (tokens, reason)
     if request.prompt_logprobs and sequence.choice == 0:
-        expected = [None] + [fake_shard.logprob(tokens[:at][-window:]) for at in range(1, len(request.prompt))]
+        expected = [None] + [fake_shard.logprob(context(tokens[:at])) for at in range(1, len(request.prompt))]
         assert [(token.id, token.logprob) for token in sequence.scored] == list(zip(tokens, expected, strict=False))
 
 
@@ -93,6 +104,8 @@ arrivals = st.fixed_dictionaries(
         "n": st.integers(1, 3),
         "prompt_logprobs": st.booleans(),
         "eos_token_ids": st.sampled_from([frozenset(), frozenset({7})]),
+        "adapter": st.sampled_from([None, *(LoadedAdapter(id, Adapter("", "", f"digest {id}")) for id in (1, 2))]),
+        "source": st.sampled_from([[], [], [0] * 20, [0] * 19 + [1], [0] * 16]),
     }
 )
 moves = st.one_of(
@@ -103,9 +116,15 @@ moves = st.one_of(
 
 
 @settings(max_examples=300)
-@given(st.integers(6, 20), st.integers(1, 80), st.none() | st.integers(1, 40), st.lists(moves, min_size=5, max_size=40))
-def test_output_is_the_undisturbed_one_whatever_happens_around_it(blocks, budget, window, script):
-    simulation = Simulation(blocks, budget, window)
+@given(
+    blocks=st.integers(8, 20),
+    budget=st.integers(1, 80),
+    window=st.none() | st.integers(1, 40),
+    paged=st.sampled_from([True, True, True, False]),
+    script=st.lists(moves, min_size=5, max_size=40),
+)
+def test_output_is_the_undisturbed_one_whatever_happens_around_it(blocks, budget, window, paged, script):
+    simulation = Simulation(blocks, budget, window, paged)
     for move, value in script:
         if move == "add":
             simulation.add(**value)
@@ -150,6 +169,16 @@ def test_choices_share_their_prompts_blocks():
     simulation.add([1] * 100, 5, n=4)
     simulation.step()
     assert simulation.scheduler.pool.held == 100 // BLOCK_TOKENS + 4
+
+
+def test_a_source_is_encoded_once_for_all_that_read_it():
+    simulation = Simulation(100, 500)
+    simulation.add([0], 5, source=[1] * 40, n=3)
+    simulation.drain()
+    (same,), (longer,) = simulation.add([0], 5, source=[1] * 40), simulation.add([0], 5, source=[1] * 41)
+    simulation.drain()
+    assert sum(admit.encode for step in simulation.steps for admit in step.admit) == 2
+    assert (same.cached_tokens, longer.cached_tokens) == (40, 0)
 
 
 def test_equal_blocks_after_different_prefixes_are_not_shared():

@@ -3,11 +3,11 @@
 import pytest
 import transformers
 
-from tokenloom_cli import machine, sizing
+from tokenloom_cli import footprint, machine, sizing
 from tokenloom_cli.machine import Machine
 from tokenloom_cli.settings import Dtype, Settings
 from tokenloom_common.errors import FatalError
-from tokenloom_server.models import llama
+from tokenloom_server.models import llama, t5
 from tokenloom_server.models.description import Description, Source
 
 GB = 10**9
@@ -15,8 +15,10 @@ CONFIG = transformers.LlamaConfig(num_key_value_heads=8, max_position_embeddings
 MODEL = Description(llama.describe(CONFIG, 1024)[0], {"embedding.weight": Source("a"), "head.weight": Source("b")})
 
 
-def plan(host, **flags):
-    return sizing.plan(Settings("model", **flags), MODEL, Dtype.bfloat16, host)
+def plan(host, model=MODEL, **flags):
+    settings = Settings("model", **flags)
+    size = footprint.of_description(model, Dtype.bfloat16, settings.num_shard)
+    return sizing.plan(settings, size, int(bool(size.source_context)), host)
 
 
 @pytest.mark.parametrize(
@@ -77,3 +79,12 @@ def test_the_pool_and_the_context_shrink_to_fit_the_memory():
 def test_limits_that_cannot_work_are_refused(memory, flags, message):
     with pytest.raises(FatalError, match=message):
         plan(Machine(8, memory * GB), **flags)
+
+
+def test_an_encoder_decoder_has_a_context_for_each_side():
+    model = Description(t5.describe(transformers.T5Config(), None)[0], MODEL.parameters)
+    limits = plan(Machine(8, 99 * GB), model).limits
+    assert (limits.max_input_tokens, limits.max_output_tokens, limits.max_total_tokens) == (512, 511, 1024)
+    assert plan(Machine(8, 99 * GB), model, max_batch_total_tokens=256).limits.max_total_tokens == 256 - 32
+    with pytest.raises(FatalError, match="the encoder's context is 512"):
+        plan(Machine(8, 99 * GB), model, max_input_tokens=600)

@@ -16,7 +16,7 @@ from tokenloom_router.request import RawRequest
 from tokenloom_router.validation import Validator
 
 TEXT = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, BOS, (EOS,), {}, ())
-LIMITS = Limits(40, 50, 16, 64, 8)
+LIMITS = Limits(40, 50, 16, 64, 8, 49, 40)
 PROMPTS = Prompts(TEXT.tokenizer_json)
 FLOATS = ["temperature", "top_p", "min_p", "typical_p", "repetition_penalty", "frequency_penalty", "presence_penalty"]
 INTEGERS = ["truncate", "max_new_tokens", "min_new_tokens", "n", "top_k", "seed", "top_logprobs", "tokens_per_message"]

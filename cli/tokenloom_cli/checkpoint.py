@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,15 @@ from tokenloom_common.errors import FatalError, one_line
 SAFETENSORS = "model.safetensors"
 PICKLE = "pytorch_model.bin"
 INDEX = ".index.json"
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "vocab.json",
+    "vocab.txt",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+)
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -65,20 +73,30 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     if entry is None:
         raise FatalError(f"{folder} holds no weights: {SAFETENSORS} and {SAFETENSORS + INDEX} are both missing")
     listed = _weight_map(folder / entry) if entry.endswith(INDEX) else {}
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for path in (folder / name for name in weight_files(folder, entry)):
         if not path.is_file():
             raise FatalError(f"{path} is missing, though {entry} lists it")
-        try:
-            with safe_open(path, framework="numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if listed.get(name, path.name) == path.name:
-                        header = file.get_slice(name)
-                        dtype = header.get_dtype()
-                        tensors[name] = StoredTensor(path, tuple(header.get_shape()), _DTYPES.get(dtype, dtype))
-        except (SafetensorError, OSError) as error:
-            raise _damaged(path, one_line(error)) from None
+        tensors |= {name: one for name, one in read_header(path).items() if listed.get(name, path.name) == path.name}
     return tensors
+
+
+def read_header(path: Path, shown_as: Path | None = None) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, framework="numpy") as file:
+            headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+            return {
+                name: StoredTensor(path, tuple(header.get_shape()), _DTYPES.get(header.get_dtype(), header.get_dtype()))
+                for name, header in headers.items()
+            }
+    except (SafetensorError, OSError) as error:
+        raise _damaged(shown_as or path, one_line(error)) from None
+
+
+def require_floats(tensors: Mapping[str, StoredTensor]) -> None:
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _DTYPES.values():
+            raise FatalError(f"{name} is stored as {tensor.dtype}; only {', '.join(_DTYPES.values())} are supported")
 
 
 def verified_sha256(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""Resolves a model's name, once, to one commit and one local folder of safetensors."""
+"""Resolves a model's or an adapter's name, once, to one commit and one local folder."""
 
 import subprocess
 import sys
@@ -15,12 +15,13 @@ from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-def
 from huggingface_hub.utils import logging as hub_logging
 from loguru import logger
 
-from tokenloom_cli import checkpoint, download
+from tokenloom_cli import checkpoint, download, peft_format, support
+from tokenloom_cli.settings import Settings
 from tokenloom_common.errors import FatalError, one_line
-from tokenloom_server.models.families import find_family
 
 _CONFIG = "config.json"
 _HUB_SECONDS = 10
+_HUB_ERRORS = (OSError, httpx2.HTTPError, errors.HFValidationError)
 _SMALL_FILES = {
     *checkpoint.TOKENIZER_FILES,
     "added_tokens.json",
@@ -47,19 +48,39 @@ def resolve(
     check_config: Callable[[dict[str, Any]], object] = lambda config: None,
 ) -> Snapshot:
     """A full cache is used without any request, unless `update` asks the Hub for the revision's latest commit."""
-    folder = Path(model_id).expanduser()
-    if model_id and folder.is_dir():
+    if folder := _local_folder(model_id):
         if revision:
             raise FatalError(f"--revision applies to Hub models, and {model_id} is a folder")
-        snapshot = Snapshot(folder.absolute(), "")
-    elif model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1 or model_id.endswith("/") or folder.is_file():
-        raise FatalError(f"no such folder: {model_id}")
+        snapshot = Snapshot(folder, "")
     else:
         folder = _from_hub(model_id, revision, update, show_progress, check_config)
         snapshot = Snapshot(folder, folder.name)
     check_config(checkpoint.read_json(snapshot.folder / _CONFIG))
-    _convert_if_pickled(snapshot.folder)
+    convert_if_pickled(snapshot.folder)
     return snapshot
+
+
+def resolve_adapter(source: str, update: bool) -> Path:
+    """`source` is a folder, or a Hub id with an optional "@revision". `update` is as for a model."""
+    if folder := _local_folder(source, hub_id=source.partition("@")[0]):
+        return folder
+    repo, _, revision = source.partition("@")
+    _quieten_hub()
+    cached = None
+    try:
+        config = try_to_load_from_cache(repo, peft_format.CONFIG, revision=revision or None)
+        if isinstance(config, str) and any(Path(config).with_name(name).exists() for name in checkpoint.ADAPTER_FILES):
+            cached = Path(config).parent.absolute()
+        if cached and not update:
+            return cached
+        commit, names = _list_files(repo, revision or None)
+        weights = [name for name in checkpoint.ADAPTER_FILES if name in names]
+        if not weights or peft_format.CONFIG not in names:
+            raise FatalError(f"{repo} on the Hub lacks {peft_format.CONFIG} or {checkpoint.ADAPTER_FILES[0]}")
+        checkpoint.verified_sha256(Path(hf_hub_download(repo, weights[0], revision=commit)))
+        return Path(hf_hub_download(repo, peft_format.CONFIG, revision=revision or None)).parent.absolute()
+    except _HUB_ERRORS as error:
+        return _cached_despite(error, repo, revision or None, cached)
 
 
 def download_weights(model_id: str, revision: str | None, show_progress: bool) -> None:
@@ -68,17 +89,31 @@ def download_weights(model_id: str, revision: str | None, show_progress: bool) -
     with ThreadPool() as pool:
         pool.map(checkpoint.verified_sha256, {tensor.file for tensor in tensors.values()})
     try:
-        find_family(checkpoint.read_json(folder / _CONFIG))
+        support.find_family(checkpoint.read_json(folder / _CONFIG), Settings(model_id))
     except FatalError as error:
         logger.warning(f"`launcher serve` will refuse this model: {error}")
     logger.bind(folder=str(folder)).info(f"{model_id} is downloaded, with {len(tensors)} tensors, in {folder}")
 
 
+def _local_folder(name: str, hub_id: str | None = None) -> Path | None:
+    """None if it is to be looked for on the Hub, as `hub_id` or as itself."""
+    folder, hub_id = Path(name).expanduser(), hub_id or name
+    if name and folder.is_dir():
+        return folder.absolute()
+    if hub_id.startswith(("/", ".", "~")) or hub_id.count("/") > 1 or hub_id.endswith("/") or folder.is_file():
+        raise FatalError(f"no such folder: {name}")
+    return None
+
+
+def _quieten_hub() -> None:
+    disable_progress_bars()
+    hub_logging.set_verbosity_error()
+
+
 def _from_hub(
     repo: str, revision: str | None, update: bool, show_progress: bool, check_config: Callable[[dict[str, Any]], object]
 ) -> Path:
-    disable_progress_bars()
-    hub_logging.set_verbosity_error()
+    _quieten_hub()
     cached = None
     try:
         config = try_to_load_from_cache(repo, _CONFIG, revision=revision)
@@ -95,12 +130,16 @@ def _from_hub(
         if not settled:
             _fetch_small_files(repo, cached, _list_files(repo, cached.name)[1])
         return cached
-    except (OSError, httpx2.HTTPError, errors.HFValidationError) as error:
-        cause = _explain(repo, revision, error)
-        if not cached:
-            raise FatalError(cause) from None
-        logger.warning(f"Using {repo} as it is cached, without checking it against the Hub: {cause}")
-        return cached
+    except _HUB_ERRORS as error:
+        return _cached_despite(error, repo, revision, cached)
+
+
+def _cached_despite(error: Exception, repo: str, revision: str | None, cached: Path | None) -> Path:
+    cause = _explain(repo, revision, error)
+    if not cached:
+        raise FatalError(cause) from None
+    logger.warning(f"Using {repo} as it is cached, without checking it against the Hub: {cause}")
+    return cached
 
 
 def _explain(repo: str, revision: str | None, error: Exception) -> str:
@@ -128,7 +167,10 @@ def _list_files(repo: str, revision: str | None) -> tuple[str | None, set[str]]:
 
 
 def _fetch_small_files(repo: str, snapshot: Path, names: set[str]) -> None:
-    download.fetch_small(repo, snapshot, _SMALL_FILES & names)
+    # A model's own code is fetched with it, and runs only under --trust-remote-code.
+    has_code = "auto_map" in checkpoint.read_json(snapshot / _CONFIG)
+    code = {name for name in names if has_code and name.endswith(".py") and "/" not in name}
+    download.fetch_small(repo, snapshot, _SMALL_FILES & names | code)
     download.mark_absent(snapshot, _SMALL_FILES - names)
 
 
@@ -153,7 +195,7 @@ def _download(
     return snapshot
 
 
-def _convert_if_pickled(folder: Path) -> None:
+def convert_if_pickled(folder: Path) -> None:
     entry = checkpoint.weights_entry(checkpoint.file_names(folder))
     if entry is None or not entry.startswith(checkpoint.PICKLE):
         return

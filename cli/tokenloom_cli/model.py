@@ -1,113 +1,98 @@
 """Reads a model's folder into the descriptions that the router and the shards are given."""
 
 import math
-import os
-import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenloom_cli import checkpoint
-from tokenloom_cli.settings import Dtype, GenerationConfig, Settings
-from tokenloom_common.config import TextSetup
-from tokenloom_common.errors import FatalError
-from tokenloom_server.models.description import Description
-from tokenloom_server.models.families import bind, find_family
+from loguru import logger
 
-_SAMPLING_FIELDS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+from tokenloom_cli import checkpoint, footprint, support, text_setup
+from tokenloom_cli.settings import Dtype, Settings
+from tokenloom_common.config import TextSetup
+from tokenloom_common.errors import FatalError, flat
+from tokenloom_server.config import Fallback
+from tokenloom_server.models.description import Description
+from tokenloom_server.models.families import Family, bind
 
 
 @dataclass(frozen=True)
 class Model:
     model_type: str
-    description: Description
+    form: Description | Fallback
     files: dict[str, Path]  # By tensor name.
     dtype: Dtype
     text: TextSetup
+    footprint: footprint.Footprint
 
 
 def load(folder: Path, settings: Settings) -> Model:
-    # transformers starts three times as fast, in a third of the memory, when it cannot see torch.
-    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    from transformers import AutoConfig
-
     raw = checkpoint.read_json(folder / "config.json")
-    family = find_family(raw)
-    try:
-        config = AutoConfig.for_model(**raw)
-        architecture, layout = family(config, settings.max_total_tokens)
-    except FatalError:
-        raise
-    except Exception as error:  # transformers' checks raise errors of many kinds.
-        raise FatalError(f"{folder / 'config.json'} is not valid: {_flat(error)}") from None
+    family = support.find_family(raw, settings)
+    return _described(folder, raw, family, settings) if family else _fallback(folder, raw, settings)
 
+
+def _described(folder: Path, raw: dict[str, Any], family: Family, settings: Settings) -> Model:
+    if support.has_own_code(raw):
+        logger.warning(
+            f"Serving this as an ordinary {raw['model_type']} model. To run its own code instead, "
+            "pass --backend transformers --trust-remote-code"
+        )
+    with _reading_config(folder):
+        config = support.import_transformers(settings).AutoConfig.for_model(**raw)
+        architecture, layout = family(config, settings.max_total_tokens)
     stored = checkpoint.stored_tensors(folder)
     description = bind(architecture, layout, {name: tensor.shape for name, tensor in stored.items()})
     used = {source.name: stored[source.name] for source in description.parameters.values()}
+    dtype = _dtype(used, settings.dtype)
     return Model(
         model_type=raw["model_type"],
-        description=description,
+        form=description,
         files={name: tensor.file for name, tensor in used.items()},
-        dtype=_dtype(used, settings.dtype),
-        text=_text_setup(folder, config, raw, architecture.vocab_size, settings),
+        dtype=dtype,
+        text=text_setup.load(folder, config, architecture.vocab_size, bool(architecture.encoder), settings),
+        footprint=footprint.of_description(description, dtype, settings.num_shard),
     )
+
+
+def _fallback(folder: Path, raw: dict[str, Any], settings: Settings) -> Model:
+    stored = checkpoint.stored_tensors(folder)
+    # Such a model may also store masks and indices.
+    weights = {name: tensor for name, tensor in stored.items() if tensor.dtype in Dtype.__members__}
+    dtype = _dtype(weights or stored, settings.dtype)
+    parameters = sum(math.prod(tensor.shape) for tensor in weights.values())
+    with _reading_config(folder):
+        transformers = support.import_transformers(settings)
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        encoder_decoder = bool(config.is_encoder_decoder)
+        decoder = config.get_text_config(decoder=True)
+        size = footprint.of_fallback(decoder, encoder_decoder, parameters, dtype, settings.max_total_tokens)
+    return Model(
+        model_type=raw["model_type"],
+        form=Fallback(folder, settings.trust_remote_code),
+        files={name: tensor.file for name, tensor in stored.items()},
+        dtype=dtype,
+        text=text_setup.load(folder, config, decoder.vocab_size, encoder_decoder, settings),
+        footprint=size,
+    )
+
+
+@contextmanager
+def _reading_config(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except FatalError:
+        raise
+    except Exception as error:  # transformers' checks raise errors of many kinds.
+        raise FatalError(f"{folder / 'config.json'} is not valid: {flat(error)}") from None
 
 
 def _dtype(tensors: dict[str, checkpoint.StoredTensor], chosen: Dtype | None) -> Dtype:
+    checkpoint.require_floats(tensors)
     sizes: Counter[str] = Counter()
-    for name, tensor in tensors.items():
-        if tensor.dtype not in Dtype.__members__:
-            raise FatalError(f"{name} is stored as {tensor.dtype}; only {', '.join(Dtype)} are supported")
+    for tensor in tensors.values():
         sizes[tensor.dtype] += math.prod(tensor.shape)
     return chosen or Dtype(sizes.most_common(1)[0][0])
-
-
-def _text_setup(folder: Path, config: Any, raw: dict[str, Any], vocab_size: int, settings: Settings) -> TextSetup:
-    from transformers import AutoTokenizer
-
-    # Without its files, transformers would quietly make an empty tokenizer.
-    if checkpoint.file_names(folder).isdisjoint(checkpoint.TOKENIZER_FILES):
-        raise FatalError(f"{folder / 'tokenizer.json'} is missing")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config, local_files_only=True, trust_remote_code=False)
-        tokenizer_json = tokenizer.backend_tokenizer.to_str()
-    except Exception as error:  # tokenizers raises bare Exceptions.
-        for name in "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json":
-            _optional_json(folder / name)  # Names the file, if one is damaged.
-        raise FatalError(f"the tokenizer files in {folder} cannot be read: {_flat(error)}") from None
-
-    generation = _optional_json(folder / "generation_config.json")
-
-    def token_ids(name: str) -> list[int]:
-        # From the file: a config class fills in ids of its own, which may be ordinary tokens of this model.
-        given = generation.get(name), raw.get(name), getattr(tokenizer, name)
-        ids = [id for value in given if value is not None for id in (value if isinstance(value, list) else [value])]
-        if not all(isinstance(id, int) for id in ids):
-            raise FatalError(f"{name} in {folder} must be a token id or a list of them, but is {given[0]!r}")
-        return [id for id in ids if 0 <= id < vocab_size]
-
-    use_defaults = settings.generation_config is GenerationConfig.model
-    defaults = {
-        name: generation[name] for name in _SAMPLING_FIELDS if use_defaults and generation.get(name) is not None
-    }
-    for name, value in defaults.items():
-        if not isinstance(value, int | float):
-            raise FatalError(f"{name} in {folder / 'generation_config.json'} must be a number, but is {value!r}")
-    return TextSetup(
-        tokenizer_json=tokenizer_json,
-        vocab_size=vocab_size,
-        bos_token_id=next(iter(token_ids("bos_token_id")), None),
-        eos_token_ids=tuple(sorted(set(token_ids("eos_token_id")))),
-        sampling_defaults=defaults,
-        default_stop=settings.default_stop,
-    )
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return checkpoint.read_json(path) if path.exists() else {}
-
-
-def _flat(error: Exception) -> str:
-    return " ".join(str(error).split())

@@ -19,10 +19,15 @@ class Dtype(StrEnum):
     float16 = auto()
     float32 = auto()
 
+    @property
+    def itemsize(self) -> int:
+        return 4 if self is Dtype.float32 else 2
+
 
 class Backend(StrEnum):
     native = auto()
     torch = auto()
+    transformers = auto()
 
 
 class KernelPath(StrEnum):
@@ -56,6 +61,9 @@ class Settings:
     payload_limit: int = 4 << 20
     default_stop: tuple[str, ...] = ()
     generation_config: GenerationConfig = GenerationConfig.none
+    trust_remote_code: bool = False
+    lora_adapters: tuple[tuple[str, str], ...] = ()  # Names and sources.
+    runtime_adapters: bool = False
     json_output: bool = False
     backend: Backend = Backend.native
     kernel_path: KernelPath | None = None
@@ -74,6 +82,19 @@ def hostname(flag: str | None, environment: str | None) -> str:
         return str(ipaddress.ip_address(environment or ""))
     except ValueError:
         return Settings.hostname
+
+
+def adapters(values: list[str] | None) -> tuple[tuple[str, str], ...]:
+    """Each value lists `name=source`, or a bare source that is also the name, with commas between."""
+    sources: dict[str, str] = {}
+    for entry in (entry.strip() for value in values or () for entry in value.split(",") if entry.strip()):
+        name, named, source = (part.strip() for part in entry.partition("="))
+        if not named:
+            name, source = entry.partition("@")[0], entry
+        if name in sources:
+            raise FatalError(f"--lora-adapters has the name {name!r} twice")
+        sources[name] = source
+    return tuple(sources.items())
 
 
 def stop_strings(flag: str, values: list[str] | None) -> tuple[str, ...]:

@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
+from tokenloom_cli.footprint import Footprint
 from tokenloom_cli.machine import Machine
-from tokenloom_cli.settings import Dtype, Settings
+from tokenloom_cli.settings import Settings
 from tokenloom_common.config import BLOCK_TOKENS, Limits
 from tokenloom_common.errors import FatalError
-from tokenloom_server.config import LOGIT_ROWS
-from tokenloom_server.models.description import Architecture, Description
-from tokenloom_server.sharding import kv_heads_for, length, split
 
 # What the interpreters and their libraries take: the launcher with the router, and each shard.
 _ROUTER_BYTES = 300_000_000
@@ -28,66 +26,68 @@ class Sizing:
     spin: bool
     limits: Limits
     pool_bytes: int
+    spare_bytes: int  # What a full pool leaves.
 
 
-def plan(settings: Settings, description: Description, dtype: Dtype, machine: Machine) -> Sizing:
-    architecture, shards = description.architecture, settings.num_shard
-    if shards > architecture.heads:
-        raise FatalError(f"--num-shard is {shards}, but the model has only {architecture.heads} attention heads")
+def plan(settings: Settings, model: Footprint, decoder_start: int, machine: Machine) -> Sizing:
+    """`decoder_start` counts the tokens that an encoder-decoder's decoder begins with."""
+    shards = settings.num_shard
+    if shards > model.heads:
+        raise FatalError(f"--num-shard is {shards}, but the model has only {model.heads} attention heads")
     threads = settings.threads or max(1, machine.cores // shards)
     working = min(threads * shards, machine.cores)
 
-    affordable = int(_PREFILL_WORK_PER_THREAD * working / description.active_parameter_count()) // 64 * 64
+    affordable = int(_PREFILL_WORK_PER_THREAD * working / model.active_parameters) // 64 * 64
     prefill = settings.max_batch_prefill_tokens or min(max(affordable, _PREFILL_RANGE[0]), _PREFILL_RANGE[1])
-    itemsize = 4 if dtype is Dtype.float32 else 2
-    total = _asked_total(settings, architecture.context)
-    longest = total or architecture.context
-    fixed = _fixed_bytes(description, itemsize, shards, prefill + settings.max_concurrent_requests, longest)
-    token_bytes = _kv_bytes_per_token(architecture, itemsize, shards)
-    spare_tokens = (machine.memory - fixed) // token_bytes
+    context, total = model.source_context + model.context, settings.max_total_tokens
+    if total and total > context:
+        raise FatalError(f"--max-total-tokens is {total}, but the model's context is {context}")
+    longest = total or context
+    fixed = _ROUTER_BYTES + shards * _SHARD_BYTES + model.fixed_bytes + longest * model.position_bytes
+    fixed += (prefill + settings.max_concurrent_requests) * model.row_bytes
+    spare_tokens = (machine.memory - fixed) // model.token_bytes
+    # A source's last block may be almost empty, and the decoder's first tokens are no part of the total.
+    slack = 2 * BLOCK_TOKENS if model.source_context else 0
 
     pool = settings.max_batch_total_tokens
     if pool is None:
         useful = min(settings.max_concurrent_requests * longest, max(2 * longest, _POOL_TOKENS_PER_THREAD * working))
-        pool = max(min(useful, int(_POOL_SHARE * spare_tokens)), total or (settings.max_input_tokens or 1) + 1)
+        least = total or (settings.max_input_tokens or 1) + 1
+        pool = max(min(useful + slack, int(_POOL_SHARE * spare_tokens)), least + slack)
     pool = -(-pool // BLOCK_TOKENS) * BLOCK_TOKENS
+    pool_bytes = pool * model.token_bytes
     if pool > spare_tokens:
         raise FatalError(
             f"too little memory: the weights and buffers need {fixed / 1e9:.1f} GB and a KV pool of {pool:,} tokens "
-            f"{pool * token_bytes / 1e9:.1f} GB, but {machine.memory / 1e9:.1f} GB is available; lower "
+            f"{pool_bytes / 1e9:.1f} GB, but {machine.memory / 1e9:.1f} GB is available; lower "
             "--max-batch-total-tokens or --max-total-tokens, or use a smaller model or --dtype"
         )
 
-    total = total or min(architecture.context, pool)
-    if total > pool:
-        raise FatalError(f"--max-total-tokens is {total}, but --max-batch-total-tokens holds only {pool}")
-    max_input = settings.max_input_tokens or total - 1
-    if max_input >= total:
-        raise FatalError(f"--max-input-tokens is {max_input}, but must be below the total of {total} tokens")
-    limits = Limits(max_input, total, prefill, pool, settings.max_concurrent_requests)
-    return Sizing(threads, threads * shards <= machine.cores, limits, pool * token_bytes)
+    total = total or max(2, min(context, pool - slack))
+    if total > pool - slack:
+        room = max(0, pool - slack)
+        raise FatalError(
+            f"--max-total-tokens is {total}, but --max-batch-total-tokens holds only {room} of one request"
+        )
+    max_input = _max_input(settings.max_input_tokens, total, model.source_context)
+    limits = Limits(
+        max_input_tokens=max_input,
+        max_total_tokens=total,
+        max_batch_prefill_tokens=prefill,
+        max_batch_total_tokens=pool,
+        max_concurrent_requests=settings.max_concurrent_requests,
+        max_output_tokens=min(total - 1, model.context - decoder_start),
+        max_prompt_logprobs_tokens=min(max_input, model.scored_context),
+    )
+    return Sizing(threads, threads * shards <= machine.cores, limits, pool_bytes, machine.memory - fixed - pool_bytes)
 
 
-def _asked_total(settings: Settings, context: int) -> int | None:
-    if settings.max_total_tokens and settings.max_total_tokens > context:
-        raise FatalError(f"--max-total-tokens is {settings.max_total_tokens}, but the model's context is {context}")
-    return settings.max_total_tokens
-
-
-def _fixed_bytes(description: Description, itemsize: int, shards: int, rows: int, positions: int) -> int:
-    model = description.architecture
-    # Several shards keep a tied table twice, and loading holds one more matrix for a moment.
-    weights = (description.parameter_count() + 2 * model.vocab_size * model.hidden) * itemsize
-    row = 4 * model.hidden + 2 * (model.heads + model.kv_heads) * model.head_dim + model.mlp
-    if model.experts:
-        row += model.experts.active * (2 * model.hidden + model.experts.mlp)
-    buffers = 4 * (rows * row + LOGIT_ROWS * model.vocab_size)
-    # Each rotary table, and as much as five more while one is being made.
-    buffers += (len({layer.rotary for layer in model.layers}) + 5) * 4 * positions * model.head_dim
-    return weights + _ROUTER_BYTES + shards * (_SHARD_BYTES + buffers)
-
-
-def _kv_bytes_per_token(model: Architecture, itemsize: int, shards: int) -> int:
-    kv_heads = sum(length(kv_heads_for(heads, model)) for heads in split(model.heads, shards))
-    padded_head_dim = -(-model.head_dim // 16) * 16
-    return 2 * len(model.layers) * kv_heads * padded_head_dim * itemsize
+def _max_input(asked: int | None, total: int, source_context: int) -> int:
+    if asked and asked >= total:
+        raise FatalError(
+            f"--max-input-tokens is {asked}, but must be below the total of {total} tokens; see --max-total-tokens"
+        )
+    if asked and 0 < source_context < asked:
+        hint = "a model with relative positions takes more when --max-total-tokens is set"
+        raise FatalError(f"--max-input-tokens is {asked}, but the encoder's context is {source_context}; {hint}")
+    return asked or min(total - 1, source_context or total)

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 from typing import NoReturn, TypeVar
@@ -69,13 +69,13 @@ class Child:
 
 class Supervisor:
     def __init__(self, folder: Path, json_output: bool, startup_timeout: float) -> None:
-        self._folder = folder
+        self.folder = folder
         self._json_output = json_output
         self._startup_timeout = startup_timeout
         self.children: list[Child] = []
 
     def start(self, name: str, module: str, fds: Sequence[int] = ()) -> Child:
-        self.children.append(Child(module, Greeting(name, self._folder, self._json_output), fds))
+        self.children.append(Child(module, Greeting(name, self.folder, self._json_output), fds))
         return self.children[-1]
 
     def ask(self, questions: Mapping[Child, object], answer: type[T]) -> list[T]:
@@ -100,9 +100,11 @@ class Supervisor:
             signal.setitimer(signal.ITIMER_REAL, 0)
         return [answers[child] for child in questions]
 
-    def watch(self) -> NoReturn:
-        child, message = self._next_message()
-        raise AssertionError(f"{child.name} sent an unexpected {type(message).__name__}")
+    def watch(self, handle: Callable[[object, Callable[[object], None]], None]) -> NoReturn:
+        """Until a child fails, pass each message to `handle`, with a way to reply."""
+        while True:
+            child, message = self._next_message()
+            handle(message, child.send)
 
     def _next_message(self) -> tuple[Child, object]:
         ready = wait([child.link for child in self.children])

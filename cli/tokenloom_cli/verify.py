@@ -40,34 +40,54 @@ class Check:
     passed: bool
 
 
+@dataclass(frozen=True)
+class _Case:
+    source: list[int]  # Empty but for an encoder-decoder, as is what its decoder starts from.
+    start: list[int]
+    tokens: list[pb.Token]
+
+
 def verify(settings: Settings) -> bool:
     """`settings.num_shard` is the most shards to try."""
-    snapshot, model = serve.read_model(settings)
-    architecture = model.description.architecture
-    total = min(_LONGEST, architecture.context)
+    snapshot, model = serve.read_model(replace(settings, num_shard=1))
+    size, decoder_start = model.footprint, list(model.text.decoder_start)
+    total = min(_LONGEST, size.context)
     base = replace(settings, num_shard=1, port=0, grpc_port=0, max_total_tokens=total, max_batch_total_tokens=8 * total)
     common: dict[str, Any] = {
         "max_new_tokens": _NEW_TOKENS,
         "truncate": total - _NEW_TOKENS,
         "ignore_eos": True,
         "logprobs": True,
+        "prompt_logprobs": not decoder_start,
     }
     probes = [
-        pb.GenerateRequest(prompt=text, prompt_logprobs=True, temperature=seed % 2, seed=seed, **common)
-        for seed, text in enumerate(_TEXTS)
+        pb.GenerateRequest(prompt=text, temperature=seed % 2, seed=seed, **common) for seed, text in enumerate(_TEXTS)
     ]
 
+    checks = []
     with _server(base) as stub:
+        exact = "exact" in stub.Info(pb.InfoRequest()).features
+        if decoder_start:  # A reply does not repeat its source, so these are sent as the ids that the oracle will get.
+            for probe in probes:
+                ids = stub.Tokenize(pb.TokenizeRequest(text=probe.prompt)).token_ids
+                probe.prompt_token_ids.ids[:] = ids[-probe.truncate :]
         alone = [stub.Generate(probe) for probe in probes]
-        checks = [_same("Bits in a batch", _in_a_crowd(stub, probes), alone)]
-    for shards in range(2, min(settings.num_shard, architecture.heads) + 1):
+        if exact:
+            checks.append(_same("Bits in a batch", _in_a_crowd(stub, probes), alone))
+    for shards in range(2, min(settings.num_shard, size.heads) + 1) if exact else ():
         with _server(replace(base, num_shard=shards, max_batch_prefill_tokens=37)) as stub:
             checks.append(_same(f"Bits on {shards} shards", _in_a_crowd(stub, probes), alone))
-    checks.insert(0, _accuracy(snapshot.folder, model.dtype, alone))
+    cases = [
+        _Case(list(probe.prompt_token_ids.ids), decoder_start, _tokens(response))
+        for probe, response in zip(probes, alone, strict=True)
+    ]
+    checks.insert(0, _accuracy(snapshot.folder, model.dtype, cases, settings.trust_remote_code))
 
     table = Table("Check", "Found", "Allowed", "Result")
     for check in checks:
         table.add_row(check.name, check.found, check.allowed, "pass" if check.passed else "[red]MISS")
+    if not exact:
+        table.add_row("Bits", "this backend is not exact", "", "skipped")
     Console().print(table)
     return all(check.passed for check in checks)
 
@@ -75,8 +95,8 @@ def verify(settings: Settings) -> bool:
 @contextmanager
 def _server(settings: Settings) -> Iterator[pb_grpc.TextGenerationStub]:
     with (
-        serve.started(settings) as (_, bound),
-        grpc.insecure_channel(bound.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
+        serve.started(settings) as running,
+        grpc.insecure_channel(running.bound.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
     ):
         try:
             yield pb_grpc.TextGenerationStub(channel)
@@ -108,29 +128,32 @@ def _same(name: str, responses: Sequence[pb.GenerateResponse], expected: Sequenc
     return Check(name, f"{differing} of {len(wanted)} tokens differ", "none", differing == 0)
 
 
-def _accuracy(folder: Path, dtype: Dtype, responses: list[pb.GenerateResponse]) -> Check:
-    sequences = [[token.id for token in _tokens(response)] for response in responses]
-    right = _oracle_logprobs(folder, torch.float32, sequences)
-    errors = (torch.tensor([token.logprob for response in responses for token in _tokens(response)[1:]]) - right).abs()
+def _accuracy(folder: Path, dtype: Dtype, cases: list[_Case], trust_remote_code: bool) -> Check:
+    right = _oracle_logprobs(folder, torch.float32, cases, trust_remote_code)
+    served = [token.logprob for case in cases for token in case.tokens if token.HasField("logprob")]
+    errors = (torch.tensor(served) - right).abs()
     if dtype is Dtype.float32:
         name, found, allowed = "Largest logprob error", float(errors.max()), _FP32_TOLERANCE
     else:
         # No fixed bound suits every model in half precision, so the bound is what transformers itself achieves.
-        own = (_oracle_logprobs(folder, getattr(torch, dtype), sequences) - right).abs()
+        own = (_oracle_logprobs(folder, getattr(torch, dtype), cases, trust_remote_code) - right).abs()
         name, found, allowed = f"Mean logprob error in {dtype}", float(errors.mean()), float(own.mean())
     return Check(name, f"{found:.1e}", f"{allowed:.1e}", found <= allowed)
 
 
 @torch.no_grad()
-def _oracle_logprobs(folder: Path, dtype: torch.dtype, sequences: list[list[int]]) -> torch.Tensor:
+def _oracle_logprobs(folder: Path, dtype: torch.dtype, cases: list[_Case], trust_remote_code: bool) -> torch.Tensor:
     transformers.logging.disable_progress_bar()
+    kind = transformers.AutoModelForSeq2SeqLM if cases[0].source else transformers.AutoModelForCausalLM
+    plain: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, attn_implementation="eager", experts_implementation="eager", trust_remote_code=False
-        )
+        model = kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code, **plain)
     except Exception as error:  # transformers raises errors of many kinds.
         raise FatalError(f"transformers cannot load {folder} to compare with: {one_line(error)}") from None
-    rows = (
-        model(torch.tensor([ids])).logits[0].float().log_softmax(-1)[range(len(ids) - 1), ids[1:]] for ids in sequences
-    )
-    return torch.cat(list(rows))
+    values = []
+    for case in cases:
+        ids = torch.tensor([case.start + [token.id for token in case.tokens]])
+        output = model(torch.tensor([case.source]), decoder_input_ids=ids) if case.source else model(ids)
+        chosen = output.logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+        values.append(chosen[max(0, len(case.start) - 1) :])
+    return torch.cat(values)

@@ -26,12 +26,18 @@ class Launcher:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
+        self._sending = threading.Lock()
         self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
         self.greeting: Greeting = connection.recv()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: object) -> None:
-        self._connection.send(message)
+        with self._sending:
+            self._connection.send(message)
+
+    def ask(self, question: object, answer: type[T]) -> T:
+        self.send(question)
+        return self.receive(answer)
 
     def receive(self, kind: type[T]) -> T:
         message = self._inbox.get()

@@ -1,9 +1,11 @@
-"""What the launcher tells the router."""
+"""What the launcher and the router tell each other."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 BLOCK_TOKENS = 16
+# TGI's clients send these when they mean whatever is served.
+ANY_MODEL = ("", "tgi", "dummy")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Limits:
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int  # A whole number of blocks.
     max_concurrent_requests: int
+    # These two follow from the model, and have no flags.
+    max_output_tokens: int
+    max_prompt_logprobs_tokens: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,39 @@ class TextSetup:
     eos_token_ids: tuple[int, ...]
     sampling_defaults: Mapping[str, float]  # By request field.
     default_stop: tuple[str, ...]
+    decoder_start: tuple[int, ...] = ()  # What an encoder-decoder's decoder begins with. Empty for any other model.
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """An adapter that the launcher has checked and copied, for the shards to read."""
+
+    name: str
+    folder: str
+    digest: str  # Of all in it that decides the bits.
+    virtual_tokens: int = 0  # 0 for LoRA.
+
+
+@dataclass(frozen=True)
+class PrepareAdapter:
+    """Sent by the router while it serves. The answer is an `AdapterAnswer`."""
+
+    name: str
+    source: str
+
+
+@dataclass(frozen=True)
+class AdapterAnswer:
+    adapter: Adapter | None
+    refusal: str = ""
+    field: str = "source"  # Of the request: the one at fault.
+
+
+@dataclass(frozen=True)
+class DiscardAdapter:
+    """Sent by the router when the shards no longer hold it. It has no answer."""
+
+    adapter: Adapter
 
 
 @dataclass(frozen=True)
@@ -65,6 +103,12 @@ class Deployment:
     limits: Limits
     text: TextSetup
     window: int | None = None  # No layer sees more tokens than this.
+    adapters: tuple[Adapter, ...] = ()
+    runtime_adapters: bool = False
+
+    @property
+    def fallback(self) -> bool:
+        return self.backend == "transformers"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import NoReturn
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.errors import UnavailableError
 from tokenloom_router.generation import Generation
-from tokenloom_router.request import Request
+from tokenloom_router.request import LoadedAdapter, Request
 from tokenloom_router.scheduler.scheduler import Scheduler
 from tokenloom_router.scheduler.sequence import Sequence
 
@@ -20,6 +20,8 @@ class Engine:
         self._run_step = run_step
         self._ids = itertools.count(1)
         self._generations: dict[int, Generation] = {}  # By sequence.
+        self._changes = wire.Step()  # To the adapters, for the next step.
+        self._changed = asyncio.Event()  # Set when the shards have made those.
         self._work = asyncio.Event()
         self._stopped: UnavailableError | None = None
 
@@ -41,16 +43,31 @@ class Engine:
                 del self._generations[sequence.id]
                 self._scheduler.release(sequence)
 
+    async def load(self, adapter: LoadedAdapter) -> None:
+        self._changes.load.add(adapter=adapter.id, folder=adapter.files.folder)
+        self._work.set()
+        await self._changed.wait()
+
+    def unload(self, adapter: LoadedAdapter) -> None:
+        """Every request that used it must have been released."""
+        self._changes.unload.append(adapter.id)
+        self._work.set()
+
     async def run(self) -> NoReturn:
         try:
             while True:
-                while self._scheduler.idle:
+                while self._scheduler.idle and not self._changes.ByteSize():
                     self._work.clear()
                     await self._work.wait()
-                step = self._scheduler.plan()
+                step, changed = self._scheduler.plan(), None
+                if self._changes.ByteSize():
+                    step.MergeFrom(self._changes)
+                    self._changes, self._changed, changed = wire.Step(), asyncio.Event(), self._changed
                 for admit in step.admit:
                     self._generations[admit.sequence].start()
                 result = await self._run_step(step)
+                if changed:
+                    changed.set()
                 # Readers wake only at the next await, by which time the shards have their next step.
                 for sequence, event in self._scheduler.commit(step, result):
                     self._generations[sequence.id].deliver(event)

@@ -23,6 +23,14 @@ class UnknownModelError(RequestError):
     pass
 
 
+class NameTakenError(RequestError):
+    pass
+
+
+class SwitchedOffError(RequestError):
+    pass
+
+
 class OverloadedError(RequestError):
     retry_after_seconds = 1
 

@@ -33,7 +33,7 @@ class Generation:
     @property
     def prompt_logprobs(self) -> list[Token]:
         """Complete once `updates` has yielded anything."""
-        return self.sequences[0].scored or []
+        return (self.sequences[0].scored or [])[self.request.virtual_tokens :]
 
     @property
     def cached_tokens(self) -> int:

@@ -11,15 +11,18 @@ import uvicorn
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from tokenloom.v1 import admin_pb2, admin_pb2_grpc
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 from tokenloom_common.config import Bound, Listen
 from tokenloom_common.errors import FatalError
+from tokenloom_router.api.grpc_admin import Admin
 from tokenloom_router.api.grpc_api import TextGeneration
 from tokenloom_router.api.http_api import make_app
 from tokenloom_router.service import Gate, Service
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["TextGeneration"].full_name
+_ADMIN_NAME = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 # Time for handlers to pass on the error that the engine has given them.
 _CLOSING_SECONDS = 1
 
@@ -49,8 +52,10 @@ class Listeners:
 
         self._grpc = grpc.aio.server(options=_grpc_options(listen))
         pb_grpc.add_TextGenerationServicer_to_server(TextGeneration(self._gate, listen.payload_limit), self._grpc)
+        admin_pb2_grpc.add_AdminServicer_to_server(Admin(self._gate), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        reflection.enable_server_reflection([_SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc)
+        names = [_SERVICE_NAME, _ADMIN_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        reflection.enable_server_reflection(names, self._grpc)
         # gRPC does not say why a bind failed, and counts one of a name's several addresses as success.
         with _bind(listen.hostname, listen.grpc_port, "--grpc-port") as probe:
             grpc_address = _address(probe)

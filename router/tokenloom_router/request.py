@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from tokenloom_common.config import Adapter
 from tokenloom_common.decoding import Decoding
 
 
@@ -44,10 +45,16 @@ class RawRequest:
 
 
 @dataclass(frozen=True)
+class LoadedAdapter:
+    id: int  # The shards' name for it. Never used again.
+    files: Adapter
+
+
+@dataclass(frozen=True)
 class Request:
     """Validated, tokenized and with every default resolved. It could finish alone in an empty pool."""
 
-    prompt: list[int]
+    prompt: list[int]  # What the decoder starts from.
     max_new_tokens: int
     decoding: Decoding = field(default_factory=Decoding)
     n: int = 1
@@ -57,6 +64,18 @@ class Request:
     include_stop: bool = False
     prompt_logprobs: bool = False
     tokens_per_message: int = 1
+    source: list[int] = field(default_factory=list)  # What the encoder reads, if there is one.
+    adapter: LoadedAdapter | None = None
+
+    @property
+    def virtual_tokens(self) -> int:
+        """How many of the first tokens of the source, or else of the prompt, only hold an adapter's places."""
+        return self.adapter.files.virtual_tokens if self.adapter else 0
+
+    @cached_property
+    def input(self) -> list[int]:
+        """The tokens that the caller gave."""
+        return (self.source or self.prompt)[self.virtual_tokens :]
 
     @cached_property
     def decoding_json(self) -> bytes:

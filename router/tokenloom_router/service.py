@@ -1,29 +1,29 @@
 """What the router offers, in terms of no protocol."""
 
 import asyncio
+import hashlib
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from typing import TypeVar
 
-from tokenloom_common.config import Deployment
+from tokenloom_common.config import ANY_MODEL, Deployment
+from tokenloom_router.adapters import Adapters
 from tokenloom_router.engine import Engine
 from tokenloom_router.errors import InvalidArgumentError, UnavailableError, UnknownModelError, each
 from tokenloom_router.generation import Generation
 from tokenloom_router.places import LARGE_INPUT, Places
 from tokenloom_router.prompts import Prompts
-from tokenloom_router.request import RawRequest
+from tokenloom_router.request import LoadedAdapter, RawRequest, Request
 from tokenloom_router.validation import Validator
 
 T = TypeVar("T")
 
-# TGI's clients send these when they mean whatever is served.
-_ANY_MODEL = ("", "tgi", "dummy")
-
 
 class Service:
-    def __init__(self, deployment: Deployment, engine: Engine) -> None:
+    def __init__(self, deployment: Deployment, engine: Engine, adapters: Adapters) -> None:
         self.deployment = deployment
+        self.adapters = adapters
         self._engine = engine
         self._prompts = Prompts(deployment.text.tokenizer_json)
         self._validator = Validator(deployment.text, deployment.limits, self._prompts)
@@ -41,8 +41,13 @@ class Service:
         if choices > limit:
             raise InvalidArgumentError("n", f"may add up to at most {limit} over a batch, but adds up to {choices}")
         with self._queue.take(choices), ExitStack() as stack:
+            adapters = {raw.model: stack.enter_context(self.adapters.hold(raw.model)) for raw in raws}
+
+            def validate(raw: RawRequest) -> Request:
+                return self._validator.validate(raw, adapters[raw.model])
+
             size = sum(len(raw.prompt) + sum(map(len, raw.bad_words)) for raw in raws)
-            requests = await self._off_loop(size, lambda: each(raws, self._validator.validate))
+            requests = await self._off_loop(size, lambda: each(raws, validate))
             yield [stack.enter_context(self._engine.generate(request, streamed)) for request in requests]
 
     async def with_text(self, model: str, size: int, work: Callable[[Prompts, Validator], T]) -> T:
@@ -50,6 +55,10 @@ class Service:
         self._check_model(model)
         with self._text_calls.take(1):
             return await self._off_loop(size, lambda: work(self._prompts, self._validator))
+
+    def fingerprint(self, adapter: LoadedAdapter | None) -> str:
+        own = self.deployment.fingerprint
+        return hashlib.sha256((own + adapter.files.digest).encode()).hexdigest()[: len(own)] if adapter else own
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of a validated prompt."""
@@ -60,8 +69,10 @@ class Service:
         return self._validator.choices(raw)
 
     def _check_model(self, model: str) -> None:
-        if model not in (*_ANY_MODEL, self.deployment.model_id):
-            raise UnknownModelError(f"the model {model[:200]!r} is not served here; {self.deployment.model_id!r} is")
+        if model not in (*ANY_MODEL, self.deployment.model_id) and model not in self.adapters.by_name:
+            others = ", and the adapters that Info lists" if self.adapters.by_name else ""
+            served = f"{self.deployment.model_id!r} is{others}"
+            raise UnknownModelError(f"the model {model[:200]!r} is not served here; {served}")
 
     async def _off_loop(self, size: int, work: Callable[[], T]) -> T:
         lane = self._large_lane if size > LARGE_INPUT else self._small_lane

@@ -11,7 +11,7 @@ from tokenloom_common.decoding import Decoding, Sampling
 from tokenloom_common.errors import FatalError
 from tokenloom_router.errors import InvalidArgumentError
 from tokenloom_router.prompts import Prompts, truncated
-from tokenloom_router.request import RawRequest, Request
+from tokenloom_router.request import LoadedAdapter, RawRequest, Request
 
 Number = TypeVar("Number", int, float)
 
@@ -69,9 +69,9 @@ class Validator:
                 _number(field, extreme, 0, 0, self._text.vocab_size - 1, " (a token id)")
         return list(ids)
 
-    def validate(self, raw: RawRequest) -> Request:
+    def validate(self, raw: RawRequest, adapter: LoadedAdapter | None = None) -> Request:
         total = self._limits.max_total_tokens
-        _number("max_new_tokens", raw.max_new_tokens, 0, 0, total - 1)
+        _number("max_new_tokens", raw.max_new_tokens, 0, 0, self._limits.max_output_tokens)
         _at_most("stop_token_ids", raw.stop_token_ids, MAX_STOP_TOKEN_IDS)
         stop_token_ids = frozenset(self.token_ids("stop_token_ids", raw.stop_token_ids))
         eos_token_ids = frozenset(() if raw.ignore_eos else self._text.eos_token_ids)
@@ -88,13 +88,18 @@ class Validator:
             skip_special_tokens=raw.skip_special_tokens is not False,
         )
 
-        prompt = self._prompt(raw)  # Last, because it is the only costly check.
-        room = total - len(prompt)
+        # Last, because it is the only costly check.
+        prompt = self._prompt(raw, adapter.files.virtual_tokens if adapter else 0)
+        if raw.prompt_logprobs:
+            self._check_scorable(prompt)
+        room = min(total - len(prompt), self._limits.max_output_tokens)
         why = f" (the prompt takes {len(prompt)} of {total} tokens)"
         max_new_tokens = _number("max_new_tokens", raw.max_new_tokens, room, 0, room, why)
         min_new_tokens = _number("min_new_tokens", raw.min_new_tokens, 0, 0, max_new_tokens)
         return Request(
-            prompt=prompt,
+            prompt=list(self._text.decoder_start) or prompt,
+            source=prompt if self._text.decoder_start else [],
+            adapter=adapter,
             max_new_tokens=max_new_tokens,
             decoding=replace(decoding, min_new_tokens=min_new_tokens),
             n=self.choices(raw),
@@ -140,25 +145,34 @@ class Validator:
         _number("bad_words", sum(map(len, spellings)), 0, 0, MAX_BAD_WORD_TOKENS, " tokens long in all its spellings")
         return [self.token_ids("bad_words", ids) for ids in sorted(spellings) if ids]
 
-    def _prompt(self, raw: RawRequest) -> list[int]:
-        limits = self._limits
+    def _check_scorable(self, prompt: list[int]) -> None:
+        if self._text.decoder_start:
+            raise InvalidArgumentError("prompt_logprobs", "cannot cover the prompt: an encoder gives it no logprobs")
+        if len(prompt) > (limit := self._limits.max_prompt_logprobs_tokens):
+            problem = f"can cover a prompt of at most {limit} tokens in the fallback, but it has {len(prompt)}"
+            raise InvalidArgumentError("prompt_logprobs", problem)
+
+    def _prompt(self, raw: RawRequest, virtual: int) -> list[int]:
+        """It begins with a place for each of the adapter's virtual tokens."""
+        longest = self._limits.max_input_tokens - virtual
         is_text = isinstance(raw.prompt, str)
         field = "prompt" if is_text else "prompt_token_ids"
         add_special_tokens = is_text and raw.add_special_tokens is not False
         added = self._prompts.added_count if add_special_tokens else 0
-        fitting = min(limits.max_input_tokens, limits.max_total_tokens - (raw.max_new_tokens or 0))
-        length = _number("truncate", raw.truncate, fitting, max(1, added), limits.max_input_tokens)
+        fitting = min(longest, self._limits.max_total_tokens - virtual - (raw.max_new_tokens or 0))
+        length = _number("truncate", raw.truncate, fitting, max(1, added), longest)
 
         ids = self._prompts.encode(raw.prompt) if isinstance(raw.prompt, str) else list(raw.prompt)
         if raw.truncate is not None or raw.truncation_side:
             ids = truncated(ids, max(0, length - added), raw.truncation_side or "left")
         if add_special_tokens:
             ids = self._prompts.with_special_tokens(ids)
-        if len(ids) > limits.max_input_tokens:
-            problem = f"may have at most {limits.max_input_tokens} tokens, but has {len(ids)}"
+        if len(ids) > longest:
+            beside = f" beside the adapter's {virtual}" if virtual else ""
+            problem = f"may have at most {longest} tokens{beside}, but has {len(ids)}"
             raise InvalidArgumentError(field, f"{problem}; shorten it, or ask for truncation")
-        if ids:
-            return self.token_ids(field, ids)  # A tokenizer may know tokens that its model does not.
+        if ids or virtual:
+            return [0] * virtual + self.token_ids(field, ids)  # A tokenizer may know tokens that its model does not.
         if self._text.bos_token_id is None:
             raise InvalidArgumentError(field, "must have a token, since this model has no beginning-of-text token")
         return [self._text.bos_token_id]

@@ -27,8 +27,9 @@ struct Task {
   static constexpr int kPack = Product<T>::kPack;
 
   const Attention& layer;
-  View qkv, out;
+  View x, out;
   Piece piece;
+  const int32_t* blocks;
   int64_t kv_head;
 
   const int64_t dim = padded_head_dim(layer.head_dim);
@@ -36,7 +37,7 @@ struct Task {
   const int64_t heads = std::min(layer.heads, (kv_head + 1) * layer.group - layer.first_head) - first_head;
 
   T* keys(int64_t position) const {
-    return layer.cache.row<T>(piece.blocks[position / kBlockTokens]) + kv_head * head_block_elements(layer.head_dim);
+    return layer.cache.row<T>(blocks[position / kBlockTokens]) + kv_head * head_block_elements(layer.head_dim);
   }
   T* values(int64_t position) const { return keys(position) + kBlockTokens * dim; }
 
@@ -44,9 +45,9 @@ struct Task {
     return layer.window ? std::max<int64_t>(0, position - layer.window + 1) : 0;
   }
 
-  float* head_of(int64_t token, int64_t head) const {
-    return qkv.row<float>(piece.row + token) + head * layer.head_dim;
-  }
+  int64_t last_visible(int64_t position) const { return layer.causal ? position : piece.source_length - 1; }
+
+  float* head_of(int64_t token, int64_t head) const { return x.row<float>(piece.row + token) + head * layer.head_dim; }
 
   // A query or a key of one of the piece's tokens, normed and rotated.
   const float* prepare(int64_t token, int64_t head, const std::optional<Norm>& norm) const {
@@ -60,8 +61,8 @@ struct Task {
     T *to_keys = keys(piece.position), *to_values = values(piece.position);
     for (int64_t token = 0; token < piece.count; token++) {
       const int64_t slot = (piece.position + token) % kBlockTokens;
-      const float* key = prepare(token, layer.heads + kv_head, layer.key_norm);
-      const float* value = head_of(token, layer.heads + layer.kv_heads() + kv_head);
+      const float* key = prepare(token, kv_head, layer.key_norm);
+      const float* value = head_of(token, layer.kv_heads() + kv_head);
       for (int64_t at = 0; at < dim; at += kLanes) {
         T narrow[kLanes];
         store(narrow, load(key + at, layer.head_dim - at));
@@ -82,7 +83,7 @@ struct Task {
   template <int Rows, bool Cold>
   __attribute__((noinline)) void score(const Operand* queries, int64_t start, int64_t end, float* scores) const {
     constexpr int64_t kStepElements = kBlockTokens * kPack;
-    const int64_t last = piece.position + piece.count - 1, stride = dim;
+    const int64_t last = last_visible(piece.position + piece.count - 1), stride = dim;
     for (int64_t at = start; at < end; at += kTileColumns) {
       const T *columns[kTileVectors], *ahead[kTileVectors];
       UNROLLED for (int v = 0; v < kTileVectors; v++) {
@@ -109,7 +110,8 @@ struct Task {
   // Caps, biases and masks a row's scores for `width` keys from `start`. They stay unscaled.
   void adjust(float* scores, int64_t row, int64_t start, int32_t width) const {
     const int64_t position = piece.position + row / heads;
-    const int32_t own = position - start, first = first_visible(position) - start;
+    const int32_t own = position - start, first = first_visible(position) - start,
+                  last = last_visible(position) - start;
     if (layer.soft_cap != 0)
       for (int32_t at = 0; at < width; at += kLanes)
         store(scores + at, soft_cap(load(scores + at), layer.soft_cap / layer.scale));
@@ -118,10 +120,18 @@ struct Task {
       for (int32_t at = 0; at < width; at += kLanes)
         store(scores + at, load(scores + at) + slope * __builtin_convertvector(lane_numbers() + (at - own), Vec));
     }
+    if (layer.distance_bias.data) {
+      const float* bias = layer.distance_bias.row<float>(first_head + row % heads);
+      const int32_t columns = layer.distance_bias.columns;
+      for (int32_t at = 0; at < width; at += kLanes) {
+        const Vec values = load(bias + std::clamp(columns / 2 + at - own, 0, columns - kLanes));
+        store(scores + at, load(scores + at) + values * (1 / layer.scale));
+      }
+    }
     for (int32_t at = 0; at < std::min(first, width); at += kLanes)
       store(scores + at, lane_numbers() >= first - at ? load(scores + at) : -kInfinity);
-    for (int32_t at = (own + 1) / kLanes * kLanes; at < width; at += kLanes)
-      store(scores + at, lane_numbers() <= own - at ? load(scores + at) : -kInfinity);
+    for (int32_t at = (last + 1) / kLanes * kLanes; at < width; at += kLanes)
+      store(scores + at, lane_numbers() <= last - at ? load(scores + at) : -kInfinity);
   }
 
   // Turns a row's scores into weights, and rescales its running sums to the new peak.
@@ -181,11 +191,11 @@ struct Task {
     alignas(kCacheLine) float scores[kTileRows * kStretch];
     alignas(kCacheLine) Operand weights[kTileRows * kStretch];
     const int64_t oldest = first_visible(piece.position) / kBlockTokens * kBlockTokens;
-    for (int64_t start = oldest, stop; start <= piece.position; start = stop) {
+    for (int64_t start = oldest, stop; start <= last_visible(piece.position); start = stop) {
       stop = round_up(start + 1, kStretch);
       for (int64_t tile = 0; tile < tiles; tile++) {
         const int64_t first = rows * tile / tiles, height = rows * (tile + 1) / tiles - first;
-        const int64_t end = std::min(stop, piece.position + (first + height - 1) / heads + 1);
+        const int64_t end = std::min(stop, last_visible(piece.position + (first + height - 1) / heads) + 1);
         const int64_t width = round_up(end - start, kBlockTokens);
         with_constant<kTileRows>(height, [&](auto kRows) {
           if (tile == 0)
@@ -214,19 +224,30 @@ struct Task {
   }
 };
 
+// Head by head, so that neighbouring tasks find a prompt's or a shared prefix's keys in L2.
+template <class Body>
+void for_each_task(Pool& pool, const Attention& layer, const Batch& batch, int64_t grain, Body body) {
+  require(batch.blocks_needed <= layer.cache.rows, "a block is outside the KV cache");
+  require(!layer.rotary.data || batch.positions_needed <= layer.rotary.rows, "a position is past the context");
+  const int64_t pieces = batch.pieces.size();
+  with_type(layer.cache.dtype, [&](auto type) {
+    pool.for_each(pieces * layer.kv_heads(), grain,
+                  [&](int64_t index) { body(type, batch.pieces[index % pieces], index / pieces); });
+  });
+}
+
 }  // namespace
 
-void attend(Pool& pool, const Attention& attention, const Batch& batch, View qkv, View out) {
-  require(batch.blocks_needed <= attention.cache.rows, "a block is outside the KV cache");
-  require(!attention.rotary.data || batch.positions_needed <= attention.rotary.rows, "a position is past the context");
-  const int64_t pieces = batch.pieces.size(), count = pieces * attention.kv_heads();
-  with_type(attention.cache.dtype, [&]<class T>(T) {
-    // Head by head, so that neighbouring tasks find a prompt's or a shared prefix's keys in L2.
-    auto task = [&](int64_t index) {
-      return Task<T>{attention, qkv, out, batch.pieces[index % pieces], index / pieces};
-    };
-    pool.for_each(count, 8, [&](int64_t index) { task(index).write_cache(); });
-    pool.for_each(count, 1, [&](int64_t index) { task(index).attend(); });
+void write_cache(Pool& pool, const Attention& layer, const Batch& batch, View keys_and_values) {
+  for_each_task(pool, layer, batch, 8, [&]<class T>(T, Piece piece, int64_t kv_head) {
+    Task<T>{layer, keys_and_values, {}, piece, piece.blocks, kv_head}.write_cache();
+  });
+}
+
+void attend(Pool& pool, const Attention& layer, const Batch& batch, View queries, View out) {
+  require(layer.causal || batch.has_sources, "a span has no source to attend to");
+  for_each_task(pool, layer, batch, 1, [&]<class T>(T, Piece piece, int64_t kv_head) {
+    Task<T>{layer, queries, out, piece, layer.causal ? piece.blocks : piece.source_blocks, kv_head}.attend();
   });
 }
 

@@ -1,4 +1,4 @@
-// Causal attention over a paged KV cache.
+// Attention over a paged KV cache.
 #pragma once
 
 #include <optional>
@@ -23,6 +23,10 @@ struct Attention {
   float soft_cap;             // 0: none.
   std::vector<float> slopes;  // ALiBi's, for each of this rank's heads, or empty.
   std::optional<Norm> query_norm, key_norm;
+  bool causal;  // Whether a query sees its own sequence's past, or else its whole source.
+  // [head][a key's position less its query's, with 0 in the middle], or no data. The first and the last kLanes of a
+  // row are each all equal, and also stand for every greater distance.
+  View distance_bias;
 
   int64_t kv_heads() const { return ceil_div(first_head + heads, group); }
 };
@@ -30,9 +34,10 @@ struct Attention {
 constexpr int64_t padded_head_dim(int64_t head_dim) { return round_up(head_dim, kLanes); }
 constexpr int64_t head_block_elements(int64_t head_dim) { return 2 * kBlockTokens * padded_head_dim(head_dim); }
 
-// `qkv` holds each row's queries, keys and values in fp32, and is changed in place. Every row's keys
-// and values are cached before any row attends, so a span may read blocks that another span of the
-// same batch fills. Blocks wholly behind the window are never read.
-void attend(Pool& pool, const Attention& attention, const Batch& batch, View qkv, View out);
+// Caches every row's keys and then values, which are fp32 and are changed in place.
+void write_cache(Pool& pool, const Attention& attention, const Batch& batch, View keys_and_values);
+
+// `queries` are fp32, and are changed in place. Blocks wholly behind the window are never read.
+void attend(Pool& pool, const Attention& attention, const Batch& batch, View queries, View out);
 
 }  // namespace tokenloom::KERNEL_PATH

@@ -11,43 +11,64 @@ namespace tokenloom::KERNEL_PATH {
 
 inline constexpr int kBlockTokens = 16;
 
-// A run of one sequence's tokens: its first position, its length, and the sequence's KV blocks.
-using Span = std::tuple<int32_t, int32_t, std::vector<int32_t>>;
+// A run of one sequence's tokens: its first position, its length and the sequence's KV blocks; the length and the
+// blocks of the sequence's source, if it has one; and its adapter, or 0.
+using Span = std::tuple<int32_t, int32_t, std::vector<int32_t>, int32_t, std::vector<int32_t>, int32_t>;
 
 // The part of a span that lies in one block. Attention never mixes rows of different blocks in a
 // tile, so a cached block's values cannot depend on the tokens after it, even non-finite ones.
 struct Piece {
-  int32_t row, position, count;
-  const int32_t* blocks;
+  int32_t row, position, count, source_length;
+  const int32_t *blocks, *source_blocks;
+};
+
+// Neighbouring rows that use one adapter.
+struct AdapterRun {
+  int32_t begin, end, adapter;
 };
 
 struct Batch {
   std::vector<int32_t> ids, positions;  // One for each row.
   std::vector<Span> spans;
   std::vector<Piece> pieces;
+  std::vector<AdapterRun> adapter_runs;
   int32_t blocks_needed = 0, positions_needed = 0;
+  bool has_sources = true;  // Whether every span has one.
 
   Batch(std::vector<int32_t> row_ids, std::vector<Span> row_spans)
       : ids(std::move(row_ids)), spans(std::move(row_spans)) {
-    for (const auto& [start, count, blocks] : spans) {
-      const int32_t end = start + count;
-      require(start >= 0 && count > 0 && end <= std::ssize(blocks) * kBlockTokens, "a span is outside its blocks");
-      const auto [lowest, highest] = std::ranges::minmax(blocks);
-      require(lowest >= 0, "a block id is negative");
-      blocks_needed = std::max(blocks_needed, highest + 1);
+    for (const auto& [start, count, blocks, source_length, source_blocks, adapter] : spans) {
+      const int32_t row = positions.size(), end = start + count;
+      require(start >= 0 && count > 0, "a span is empty");
+      note_blocks(blocks, end);
+      note_blocks(source_blocks, source_length);
       positions_needed = std::max(positions_needed, end);
+      has_sources &= source_length > 0;
       for (int32_t position = start; position < end; position++) {
         if (position == start || position % kBlockTokens == 0)
-          pieces.push_back({int32_t(positions.size()), position, 0, blocks.data()});
+          pieces.push_back({row + position - start, position, 0, source_length, blocks.data(), source_blocks.data()});
         pieces.back().count++;
         positions.push_back(position);
       }
+      if (!adapter) continue;
+      if (adapter_runs.empty() || adapter_runs.back().adapter != adapter || adapter_runs.back().end != row)
+        adapter_runs.push_back({row, row, adapter});
+      adapter_runs.back().end += count;
     }
     require(spans.empty() || positions.size() == ids.size(), "the spans do not cover the rows");
   }
   Batch(const Batch&) = delete;
 
   int64_t rows() const { return ids.size(); }
+
+ private:
+  void note_blocks(const std::vector<int32_t>& blocks, int32_t tokens) {
+    require(tokens <= std::ssize(blocks) * kBlockTokens, "a span is outside its blocks");
+    if (blocks.empty()) return;
+    const auto [lowest, highest] = std::ranges::minmax(blocks);
+    require(lowest >= 0, "a block id is negative");
+    blocks_needed = std::max(blocks_needed, highest + 1);
+  }
 };
 
 }  // namespace tokenloom::KERNEL_PATH

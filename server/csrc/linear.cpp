@@ -62,6 +62,7 @@ struct Linear {
   int64_t rows;
   Activation activation;
   bool add;
+  const LowRankTerms<T>& low_rank;
 
   const int64_t steps = matrix.padded_depth() / kPack;
   const int64_t chunk_steps = ceil_div(steps, ceil_div(steps, kChunkBytes / kStepBytes));
@@ -91,6 +92,7 @@ struct Linear {
       const int64_t pace = ceil_div(kStepBytes, count);
       for (int64_t i = 0; i < count; i++) {
         const int64_t row = first_row(first_tile + i), height = first_row(first_tile + i + 1) - row;
+        if (last) low_rank.prefetch(panel, row, height);
         with_constant<kTileRows>(height, [&](auto kRows) {
           auto kernel =
               pace > kCacheLine ? multiply<T, kRows, kTileVectors, kStepLines> : multiply<T, kRows, kTileVectors, 1>;
@@ -103,7 +105,8 @@ struct Linear {
     }
   }
 
-  void finish(int64_t panel, int64_t first, int64_t height, const float* sums) const {
+  void finish(int64_t panel, int64_t first, int64_t height, float* sums) const {
+    low_rank.add(panel, first, height, sums);
     const int64_t start = panel * matrix.panel_outputs();
     const int64_t width = std::min(matrix.panel_outputs(), matrix.outputs - start);
     const float* bias = matrix.bias.empty() ? nullptr : &matrix.bias[panel * kTileColumns];
@@ -161,12 +164,23 @@ void pack(Pool& pool, Matrix& matrix, View weight, std::span<const float> bias) 
   });
 }
 
-void linear(Pool& pool, View x, const Matrix& matrix, View out, int64_t rows, Activation activation, bool add) {
+void adapt(Matrix& matrix, int32_t adapter, View down, View up) {
+  require(down.dtype == matrix.dtype && up.dtype == matrix.dtype && down.rows > 0 && down.columns == matrix.depth &&
+              up.rows == matrix.outputs * (matrix.gated ? 2 : 1) && up.columns == down.rows,
+          "the factors do not fit the matrix");
+  std::vector<int64_t> rows(matrix.panels() * kTileColumns);
+  for (int64_t at = 0; at < std::ssize(rows); at++) rows[at] = source_row(matrix, at / kTileColumns, at % kTileColumns);
+  matrix.adapters.insert_or_assign(adapter, LowRank(down, up, rows));
+}
+
+void linear(Pool& pool, View x, const Matrix& matrix, View out, int64_t rows, Activation activation, bool add,
+            std::span<const AdapterRun> adapter_runs) {
   with_type(matrix.dtype, [&]<class T>(T) {
+    const LowRankTerms<T> low_rank(pool, x, matrix.adapters, adapter_runs);
     if (out.dtype == Dtype::float32)
-      Linear<T, float>{x, out, matrix, rows, activation, add}.run(pool);
+      Linear<T, float>{x, out, matrix, rows, activation, add, low_rank}.run(pool);
     else
-      Linear<T, typename Product<T>::Operand>{x, out, matrix, rows, activation, add}.run(pool);
+      Linear<T, typename Product<T>::Operand>{x, out, matrix, rows, activation, add, low_rank}.run(pool);
   });
 }
 

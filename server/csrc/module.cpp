@@ -115,9 +115,12 @@ std::optional<Norm> read_norm(nb::handle norm) {
 }
 
 Attention read_attention(nb::handle layer) {
-  const auto rotary = field<std::optional<Tensor>>(layer, "rotary");
+  auto optional_view = [&](const char* name) {
+    const auto tensor = field<std::optional<Tensor>>(layer, name);
+    return tensor ? view(*tensor) : View{};
+  };
   return {.cache = view(field<Tensor>(layer, "cache")),
-          .rotary = rotary ? view(*rotary) : View{},
+          .rotary = optional_view("rotary"),
           .heads = field<int64_t>(layer, "heads"),
           .head_dim = field<int64_t>(layer, "head_dim"),
           .group = field<int64_t>(layer, "group"),
@@ -127,7 +130,9 @@ Attention read_attention(nb::handle layer) {
           .soft_cap = field<std::optional<float>>(layer, "soft_cap").value_or(0),
           .slopes = field<std::vector<float>>(layer, "slopes"),
           .query_norm = read_norm(layer.attr("query_norm")),
-          .key_norm = read_norm(layer.attr("key_norm"))};
+          .key_norm = read_norm(layer.attr("key_norm")),
+          .causal = field<bool>(layer, "causal"),
+          .distance_bias = optional_view("distance_bias")};
 }
 
 void bind_program(nb::module_& module) {
@@ -144,8 +149,11 @@ void bind_program(nb::module_& module) {
   program.def("linear", [](Program& self, Tensor x, const Matrix& matrix, Tensor out, Activation activation, bool add) {
     self.linear(view(x), matrix, view(out), activation, add);
   });
-  program.def("attention", [](Program& self, Tensor qkv, nb::handle layer, Tensor out) {
-    self.attention(view(qkv), read_attention(layer), view(out));
+  program.def("write_cache", [](Program& self, Tensor keys_and_values, nb::handle layer) {
+    self.write_cache(view(keys_and_values), read_attention(layer));
+  });
+  program.def("attention", [](Program& self, Tensor queries, nb::handle layer, Tensor out) {
+    self.attention(view(queries), read_attention(layer), view(out));
   });
   program.def("scale", [](Program& self, Tensor x, Tensor out, float factor, bool add) {
     self.scale(view(x), view(out), factor, add);
@@ -198,7 +206,9 @@ void bind(nb::module_& module) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("relu", Activation::relu);
-  nb::class_<Matrix>(module, "Matrix");
+  nb::class_<Matrix>(module, "Matrix")
+      .def("adapt", [](Matrix& self, int32_t id, Tensor down, Tensor up) { adapt(self, id, view(down), view(up)); })
+      .def("forget", [](Matrix& self, int32_t id) { self.adapters.erase(id); });
   nb::class_<Pool>(module, "Pool").def(nb::init<int, bool>()).def("pack", make_matrix).def("sample", sample_rows);
   bind_program(module);
 }

@@ -14,6 +14,23 @@ void check_product(View x, const Matrix& matrix, View out) {
           "linear: the output does not fit");
 }
 
+void check_attention(const Attention& layer) {
+  require(layer.heads > 0 && layer.first_head >= 0 && layer.first_head < layer.group, "attention: no such heads");
+  require(layer.scale > 0, "attention: the scale must be positive");
+  require(layer.cache.columns == layer.kv_heads() * head_block_elements(layer.head_dim),
+          "attention: the cache does not fit");
+  require(layer.rotary.dtype == Dtype::float32 && layer.rotary.columns <= layer.head_dim,
+          "attention: the rotary table does not fit");
+  require(layer.window >= 0 && (layer.causal || !layer.window), "attention: only the past can have a window");
+  require(layer.slopes.empty() || std::ssize(layer.slopes) == layer.heads, "attention: the slopes do not fit");
+  const View& bias = layer.distance_bias;
+  require(!bias.data || (bias.dtype == Dtype::float32 && bias.rows == layer.heads && bias.columns >= 2 * kLanes),
+          "attention: the distance bias does not fit");
+  for (const auto& norm : {layer.query_norm, layer.key_norm})
+    require(!norm || (std::ssize(norm->weight) == layer.head_dim && norm->bias.empty()),
+            "attention: a norm does not fit a head");
+}
+
 }  // namespace
 
 void Program::embed(const Matrix& table, View out, bool by_position) {
@@ -43,27 +60,23 @@ void Program::norm(View x, Norm norm, View out) {
 void Program::linear(View x, const Matrix& matrix, View out, Activation activation, bool add) {
   check_product(x, matrix, out);
   append({x, out}, [=, this, &matrix](const Batch& batch) {
-    KERNEL_PATH::linear(pool_, x, matrix, out, batch.rows(), activation, add);
+    KERNEL_PATH::linear(pool_, x, matrix, out, batch.rows(), activation, add, batch.adapter_runs);
   });
 }
 
-void Program::attention(View qkv, Attention layer, View out) {
-  require(layer.heads > 0 && layer.first_head >= 0 && layer.first_head < layer.group, "attention: no such heads");
-  require(layer.scale > 0, "attention: the scale must be positive");
-  require(holds(qkv, Dtype::float32, (layer.heads + 2 * layer.kv_heads()) * layer.head_dim),
-          "attention: the input does not fit");
-  require(holds(out, operand_dtype(layer.cache.dtype), layer.heads * layer.head_dim),
-          "attention: the output does not fit");
-  require(layer.cache.columns == layer.kv_heads() * head_block_elements(layer.head_dim),
-          "attention: the cache does not fit");
-  require(layer.rotary.dtype == Dtype::float32 && layer.rotary.columns <= layer.head_dim,
-          "attention: the rotary table does not fit");
-  require(layer.window >= 0 && (layer.slopes.empty() || std::ssize(layer.slopes) == layer.heads),
-          "attention: bad window or slopes");
-  for (const auto& norm : {layer.query_norm, layer.key_norm})
-    require(!norm || (std::ssize(norm->weight) == layer.head_dim && norm->bias.empty()),
-            "attention: a norm does not fit a head");
-  append({qkv, out}, [=, this](const Batch& batch) { attend(pool_, layer, batch, qkv, out); });
+void Program::write_cache(View keys_and_values, Attention layer) {
+  check_attention(layer);
+  require(holds(keys_and_values, Dtype::float32, 2 * layer.kv_heads() * layer.head_dim),
+          "write_cache: the input does not fit");
+  append({keys_and_values},
+         [=, this](const Batch& batch) { KERNEL_PATH::write_cache(pool_, layer, batch, keys_and_values); });
+}
+
+void Program::attention(View queries, Attention layer, View out) {
+  check_attention(layer);
+  require(holds(queries, Dtype::float32, layer.heads * layer.head_dim), "attention: the input does not fit");
+  require(holds(out, operand_dtype(layer.cache.dtype), queries.columns), "attention: the output does not fit");
+  append({queries, out}, [=, this](const Batch& batch) { attend(pool_, layer, batch, queries, out); });
 }
 
 void Program::scale(View x, View out, float factor, bool add) {

@@ -19,7 +19,8 @@ class Program {
   void select(View x, View out);
   void norm(View x, Norm norm, View out);
   void linear(View x, const Matrix& matrix, View out, Activation activation, bool add);
-  void attention(View qkv, Attention attention, View out);
+  void write_cache(View keys_and_values, Attention attention);
+  void attention(View queries, Attention attention, View out);
   void scale(View x, View out, float factor, bool add);
   void soft_cap(View x, float cap);
   void route(View logits, View x, Routing& routing, View spread);

@@ -16,6 +16,8 @@ class Scratch {
     return reinterpret_cast<T*>(lines_.data());
   }
 
+  const T* data() const { return reinterpret_cast<const T*>(lines_.data()); }
+
  private:
   struct alignas(kCacheLine) Line {
     char bytes[kCacheLine];

@@ -1,6 +1,6 @@
 """What the launcher tells a shard, and what the shard answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tokenloom_common.config import Limits
@@ -12,13 +12,45 @@ NUMERICS_VERSION = 1
 # Logits are computed for this many rows at a time, which bounds their memory.
 LOGIT_ROWS = 64
 
+# The two files in a prepared adapter's folder.
+ADAPTER_TENSORS = "model.safetensors"
+ADAPTER_PLAN = "plan.pickle"
+
+
+@dataclass(frozen=True)
+class Factors:
+    """The names of LoRA's two tensors for one weight, which gains scale * up * down."""
+
+    down: str
+    up: str
+    scale: float
+
+
+@dataclass(frozen=True)
+class AdapterPlan:
+    """What an adapter's tensors mean, checked against the model."""
+
+    factors: dict[str, Factors] = field(default_factory=dict)  # By the name of the model's stored weight.
+    embeddings: str | None = None  # The tensor whose first rows are the virtual tokens.
+    virtual_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """A model that transformers runs itself."""
+
+    folder: Path
+    trust_remote_code: bool
+
 
 @dataclass(frozen=True)
 class ShardConfig:
     rank: int
     shards: int
-    description: Description
+    model: Description | Fallback
     files: dict[str, Path]  # By tensor name.
+    vocab_size: int
+    encoder_decoder: bool
     tokenizer_json: str
     dtype: str
     backend: str

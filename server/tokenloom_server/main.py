@@ -10,13 +10,14 @@ from loguru import logger
 
 from tokenloom_common.child import Launcher
 from tokenloom_common.errors import FatalError, one_line
-from tokenloom_server.config import ShardConfig, ShardReady
+from tokenloom_server.config import Fallback, ShardConfig, ShardReady
 from tokenloom_server.exchange import CollectiveExchange, Exchange, SharedMemoryExchange
+from tokenloom_server.models.description import Description
 from tokenloom_server.models.transformer import Transformer
 from tokenloom_server.ops.interface import Backend
 from tokenloom_server.ops.native import NativeBackend
 from tokenloom_server.ops.reference import TorchBackend
-from tokenloom_server.runner import StepRunner
+from tokenloom_server.runner import Runner, StepRunner, warm_up
 from tokenloom_server.sampler import Sampler
 from tokenloom_server.service import ShardService
 from tokenloom_server.weights import Weights
@@ -24,20 +25,20 @@ from tokenloom_server.weights import Weights
 
 def main(launcher: Launcher) -> None:
     config = launcher.receive(ShardConfig)
-    architecture = config.description.architecture
     backend = _make_backend(config)
-    weights = Weights(config.description, config.files, backend)
-    model = Transformer(architecture, weights, backend, _make_exchange(config, backend), config.limits)
-    sampler = Sampler(config.tokenizer_json, architecture.vocab_size) if config.rank == 0 else None
-    runner = StepRunner(model, backend, sampler)
+    sampler = Sampler(config.tokenizer_json, config.vocab_size) if config.rank == 0 else None
+    if isinstance(config.model, Fallback):
+        from tokenloom_server.fallback import FallbackRunner  # No other model pays for importing transformers.
 
-    whole = config.description.parameter_count() * backend.dtype.itemsize
-    logger.bind(weight_bytes=weights.bytes_held, model_bytes=whole).info(
-        f"Holding {weights.bytes_held / 1e6:,.0f} MB of weights, {weights.bytes_held / whole:.0%} of the model's"
-    )
+        assert sampler
+        runner: Runner = FallbackRunner(config, config.model, backend, sampler)
+    else:
+        runner = StepRunner(_load(config, config.model, backend), backend, sampler)
     if config.shards > 1:
         _join_ranks(config)
-    runner.warm_up()
+    result = warm_up(runner, config.encoder_decoder)
+    if isinstance(config.model, Fallback) and result and result.spans[0].error:
+        raise FatalError(result.spans[0].error)
     ctypes.CDLL(None).malloc_trim(0)  # Loading leaves hundreds of megabytes of freed heap behind.
 
     service = ShardService(runner, config.rank)
@@ -45,11 +46,24 @@ def main(launcher: Launcher) -> None:
     raise FatalError(f"a step failed on shard {config.rank}: {one_line(service.wait_for_failure())}")
 
 
+def _load(config: ShardConfig, description: Description, backend: Backend) -> Transformer:
+    weights = Weights(description, config.files, backend)
+    model = Transformer(description.architecture, weights, backend, _make_exchange(config, backend), config.limits)
+    held, whole = weights.held.size, description.parameter_count() * backend.dtype.itemsize
+    logger.bind(weight_bytes=held, model_bytes=whole).info(
+        f"Holding {held / 1e6:,.0f} MB of weights, {held / whole:.0%} of the model's"
+    )
+    return model
+
+
 def _make_backend(config: ShardConfig) -> Backend:
     dtype = getattr(torch, config.dtype)
     if config.backend == "torch":
         torch.set_num_threads(config.threads)
         return TorchBackend(dtype)
+    if config.backend == "transformers":
+        torch.set_num_threads(config.threads)
+        return NativeBackend("portable", dtype, threads=1, spin=False)  # It only samples.
     torch.set_num_threads(1)  # Its idle threads would spin against the kernels' own.
     # The other ranks are idle while rank 0 samples, so it borrows their cores.
     borrowing = config.rank == 0 and config.shards > 1

@@ -1,5 +1,11 @@
 """Runs the router's steps on one rank."""
 
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import torch.distributed as dist
+
 from tokenloom_common.decoding import Decoding, Sampling
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_server.config import LOGIT_ROWS
@@ -8,19 +14,48 @@ from tokenloom_server.ops.interface import Backend, Drawn, Span
 from tokenloom_server.sampler import Sampler
 
 
+class Runner(Protocol):
+    def run(self, step: wire.Step) -> wire.Result | None:
+        """Only rank 0 has a result."""
+
+
+def warm_up(runner: Runner, encoder_decoder: bool) -> wire.Result | None:
+    """Touch every weight, thread and gather once, so that a fault shows before a caller's request does."""
+    admit = wire.Admit(tokens=[0], prompt_length=1, decoding=Decoding(Sampling(temperature=1)).to_json())
+    if encoder_decoder:
+        admit.MergeFrom(wire.Admit(source=[0], source_blocks=[1], encode=True))
+    result = runner.run(wire.Step(admit=[admit], spans=[wire.Span(tokens=[0], new_blocks=[0], sample=True)]))
+    runner.run(wire.Step(drop=[admit.sequence]))
+    return result
+
+
+@dataclass
+class _Sequence:
+    adapter: int
+    source_length: int
+    source_blocks: list[int]
+    blocks: list[int] = field(default_factory=list)
+
+
 class StepRunner:
+    """Rows that share an adapter are laid side by side, so that its factors are read once for them all."""
+
     def __init__(self, model: Transformer, backend: Backend, sampler: Sampler | None) -> None:
         """Only rank 0 has a sampler."""
         self._model = model
         self._backend = backend
         self._sampler = sampler
-        self._tables: dict[int, list[int]] = {}
+        self._sequences: dict[int, _Sequence] = {}
 
     def run(self, step: wire.Step) -> wire.Result | None:
-        tokens, spans, logit_rows = self._lay_out(step)
+        self._change_adapters(step)
+        for id in step.drop:
+            del self._sequences[id]
+        for admit in step.admit:
+            self._sequences[admit.sequence] = _Sequence(admit.adapter, len(admit.source), list(admit.source_blocks))
         draws = self._sampler.draws(step) if self._sampler else []
-        if tokens:
-            self._model.forward(tokens, spans)
+        self._encode(step)
+        logit_rows = self._decode(step)
         drawn: list[Drawn | None] = []
         for start in range(0, len(logit_rows), LOGIT_ROWS):
             logits = self._model.logits(logit_rows[start : start + LOGIT_ROWS])
@@ -28,27 +63,39 @@ class StepRunner:
                 drawn += self._backend.sample(logits, draws[start : start + LOGIT_ROWS])
         return self._sampler.result(step, drawn) if self._sampler else None
 
-    def warm_up(self) -> None:
-        """Touch every weight, thread and gather once, so that a fault shows before a caller's request does."""
-        admit = wire.Admit(tokens=[0], prompt_length=1, decoding=Decoding(Sampling(temperature=1)).to_json())
-        self.run(wire.Step(admit=[admit], spans=[wire.Span(tokens=[0], new_blocks=[0], sample=True)]))
-        self.run(wire.Step(drop=[admit.sequence]))
+    def _change_adapters(self, step: wire.Step) -> None:
+        for load in step.load:
+            self._model.adapters.load(load.adapter, Path(load.folder))
+        if step.load and dist.is_initialized():
+            dist.barrier()  # Once rank 0 has answered, the files may be deleted.
+        for adapter in step.unload:
+            self._model.adapters.unload(adapter)
 
-    def _lay_out(self, step: wire.Step) -> tuple[list[int], list[Span], list[int]]:
-        """The step's tokens as flat rows, its spans with whole block tables, and the rows that need logits."""
-        for id in step.drop:
-            del self._tables[id]
-        for admit in step.admit:
-            self._tables[admit.sequence] = []
+    def _encode(self, step: wire.Step) -> None:
         tokens: list[int] = []
         spans: list[Span] = []
-        logit_rows: list[int] = []
-        for span in step.spans:
-            table = self._tables[span.sequence]
-            table += span.new_blocks
-            spans.append(Span(span.start, len(span.tokens), table))
-            logit_rows += range(len(tokens), len(tokens) + span.score)
+        for admit in sorted((admit for admit in step.admit if admit.encode), key=lambda admit: admit.adapter):
+            length, blocks = len(admit.source), list(admit.source_blocks)
+            spans.append(Span(0, length, blocks, length, blocks, admit.adapter))
+            tokens += admit.source
+        if tokens:
+            self._model.encode(tokens, spans)
+
+    def _decode(self, step: wire.Step) -> list[int]:
+        """Returns the rows that need logits, in the order of the step's spans."""
+        tokens: list[int] = []
+        spans: list[Span] = []
+        logit_rows: dict[int, list[int]] = {}
+        for span in sorted(step.spans, key=lambda span: self._sequences[span.sequence].adapter):
+            one = self._sequences[span.sequence]
+            one.blocks += span.new_blocks
+            spans.append(
+                Span(span.start, len(span.tokens), one.blocks, one.source_length, one.source_blocks, one.adapter)
+            )
+            rows = logit_rows[span.sequence] = list(range(len(tokens), len(tokens) + span.score))
             tokens += span.tokens
             if span.sample:
-                logit_rows.append(len(tokens) - 1)
-        return tokens, spans, logit_rows
+                rows.append(len(tokens) - 1)
+        if tokens:
+            self._model.forward(tokens, spans)
+        return [row for span in step.spans for row in logit_rows[span.sequence]]

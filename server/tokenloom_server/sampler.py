@@ -27,9 +27,9 @@ class _Sequence:
         self.choice = admit.choice
         self.prompt_length = admit.prompt_length
         self.tokens = np.array(admit.tokens, dtype=np.int32)
-        self.detokenizer = Detokenizer(
-            vocabulary, admit.tokens[: self.prompt_length], self.decoding.skip_special_tokens
-        )
+        self.virtual = admit.virtual_tokens
+        prompt = admit.tokens[self.virtual : self.prompt_length]
+        self.detokenizer = Detokenizer(vocabulary, prompt, self.decoding.skip_special_tokens)
         for id in admit.tokens[self.prompt_length :]:
             self.detokenizer.add(id)
         self.bad_endings: dict[tuple[int, ...], list[int]] = {}  # By the tokens that lead up to them.
@@ -47,7 +47,8 @@ class _Sequence:
             banned += decoding.end_ids
         key = noise_key(decoding.seed, self.choice, len(self.tokens))
         top_logprobs = decoding.top_logprobs if decoding.logprobs else None
-        return Draw(decoding.sampling, key, self.tokens, self.prompt_length, banned, top_logprobs)
+        history, prompt_length = self.tokens[self.virtual :], self.prompt_length - self.virtual
+        return Draw(decoding.sampling, key, history, prompt_length, banned, top_logprobs)
 
     def append(self, id: int) -> str:
         self.tokens = np.concatenate([self.tokens, [id]], dtype=np.int32)

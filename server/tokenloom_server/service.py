@@ -9,7 +9,7 @@ import grpc
 from tokenloom_common.child import shard_address
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_common.wire import shard_pb2_grpc as wire_grpc
-from tokenloom_server.runner import StepRunner
+from tokenloom_server.runner import Runner
 
 _OPTIONS = [
     ("grpc.max_receive_message_length", -1),
@@ -19,7 +19,7 @@ _OPTIONS = [
 
 
 class ShardService(wire_grpc.ShardServicer):
-    def __init__(self, runner: StepRunner, rank: int) -> None:
+    def __init__(self, runner: Runner, rank: int) -> None:
         self._runner = runner
         self._failures: queue.SimpleQueue[Exception] = queue.SimpleQueue()
         self._server = grpc.server(ThreadPoolExecutor(1), options=_OPTIONS)

@@ -1,16 +1,28 @@
 """Reads one rank's slices of the safetensors files."""
 
+import copy
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from tokenloom_server.models.description import Description
+from tokenloom_server.models.description import Description, Source
 from tokenloom_server.ops.interface import Backend, Matrix, Norm
 
 _ALL = slice(None)
+
+
+@dataclass
+class Held:
+    """What a rank has read so far."""
+
+    size: int = 0  # In bytes.
+    # Each matrix, and the outputs that it has of each stored weight.
+    matrices: list[tuple[Matrix, list[tuple[Source, slice]]]] = field(default_factory=list)
 
 
 class Weights:
@@ -20,14 +32,23 @@ class Weights:
         self._files = files
         self._backend = backend
         self.tied = description.tied
-        self.bytes_held = 0
+        self.held = Held()
+
+    def under(self, prefix: str) -> Self:
+        """The modules whose names start so, named without it. What they read counts as held here too."""
+        part = copy.copy(self)
+        part._sources = {name[len(prefix) :]: one for name, one in self._sources.items() if name.startswith(prefix)}
+        return part
 
     def matrix(self, outputs: Mapping[str, slice], inputs: slice = _ALL, gated: bool = False) -> Matrix:
         """One matrix from the given outputs of each module, one after another."""
-        weights = [self._read(f"{module}.weight", run, inputs) for module, run in outputs.items()]
+        parts = [(self._sources[f"{module}.weight"], run) for module, run in outputs.items()]
+        weights = [self._read(source, run, inputs) for source, run in parts]
         biases = [self._vector(f"{module}.bias", run) for module, run in outputs.items()]
         bias = torch.cat([part for part in biases if part is not None]) if biases[0] is not None else None
-        return self._backend.matrix(torch.cat(weights) if len(weights) > 1 else weights[0], bias, gated)
+        matrix = self._backend.matrix(torch.cat(weights) if len(weights) > 1 else weights[0], bias, gated)
+        self.held.matrices.append((matrix, parts))
+        return matrix
 
     def norm(self, module: str, width: int | None = None) -> Norm:
         model = self._architecture
@@ -36,17 +57,27 @@ class Weights:
         assert weight is not None
         return Norm(weight + model.norm_offset, bias, model.norm_epsilon, centered=model.norm == "layer")
 
-    def _vector(self, parameter: str, outputs: slice) -> Tensor | None:
-        return self._read(parameter, outputs).to(torch.float32, copy=True) if parameter in self._sources else None
+    def table(self, module: str, rows: int, columns: slice) -> Tensor:
+        return self._read(self._sources[f"{module}.weight"], slice(0, rows), columns).to(torch.float32, copy=True)
 
-    def _read(self, parameter: str, outputs: slice, *inputs: slice) -> Tensor:
-        source = self._sources[parameter]
-        index = (slice(source.stored(outputs.start), source.stored(outputs.stop - 1) + 1), *inputs)
+    def _vector(self, parameter: str, outputs: slice) -> Tensor | None:
+        if (source := self._sources.get(parameter)) is None:
+            return None
+        vector = self._read(source, outputs, _ALL)[:, 0] if source.transposed else self._read(source, outputs)
+        return vector.to(torch.float32, copy=True)
+
+    def _read(self, source: Source, outputs: slice, *inputs: slice) -> Tensor:
         # Opened for each read, so that the file's mapped pages never add up to a second copy of the model.
         with safe_open(self._files[source.name], framework="pt") as file:
-            stored = file.get_slice(source.name)
-            tensor: Tensor = stored[index[::-1]].T if source.transposed else stored[index]
-        if source.gap:
-            tensor = tensor[[source.stored(output) - index[0].start for output in range(outputs.start, outputs.stop)]]
-        self.bytes_held += tensor.numel() * self._backend.dtype.itemsize
+            tensor = read_outputs(file, source, outputs, *inputs)
+        self.held.size += tensor.numel() * self._backend.dtype.itemsize
         return tensor.to(self._backend.dtype)
+
+
+def read_outputs(file: safe_open, source: Source, outputs: slice, *inputs: slice) -> Tensor:
+    index = (slice(source.stored(outputs.start), source.stored(outputs.stop - 1) + 1), *inputs)
+    stored = file.get_slice(source.name)
+    tensor: Tensor = stored[index[::-1]].T if source.transposed else stored[index]
+    if source.gap:
+        tensor = tensor[[source.stored(output) - index[0].start for output in range(outputs.start, outputs.stop)]]
+    return tensor

@@ -6,28 +6,50 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Step(_message.Message):
-    __slots__ = ("drop", "admit", "spans")
+    __slots__ = ("load", "unload", "drop", "admit", "spans")
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    UNLOAD_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    load: _containers.RepeatedCompositeFieldContainer[LoadAdapter]
+    unload: _containers.RepeatedScalarFieldContainer[int]
     drop: _containers.RepeatedScalarFieldContainer[int]
     admit: _containers.RepeatedCompositeFieldContainer[Admit]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, drop: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    def __init__(self, load: _Optional[_Iterable[_Union[LoadAdapter, _Mapping]]] = ..., unload: _Optional[_Iterable[int]] = ..., drop: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+
+class LoadAdapter(_message.Message):
+    __slots__ = ("adapter", "folder")
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    FOLDER_FIELD_NUMBER: _ClassVar[int]
+    adapter: int
+    folder: str
+    def __init__(self, adapter: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("sequence", "tokens", "prompt_length", "choice", "decoding")
+    __slots__ = ("sequence", "tokens", "prompt_length", "choice", "decoding", "adapter", "virtual_tokens", "source", "source_blocks", "encode")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     DECODING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    VIRTUAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    ENCODE_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
     choice: int
     decoding: bytes
-    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., choice: _Optional[int] = ..., decoding: _Optional[bytes] = ...) -> None: ...
+    adapter: int
+    virtual_tokens: int
+    source: _containers.RepeatedScalarFieldContainer[int]
+    source_blocks: _containers.RepeatedScalarFieldContainer[int]
+    encode: bool
+    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., choice: _Optional[int] = ..., decoding: _Optional[bytes] = ..., adapter: _Optional[int] = ..., virtual_tokens: _Optional[int] = ..., source: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., encode: bool = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("sequence", "start", "tokens", "new_blocks", "score", "sample")

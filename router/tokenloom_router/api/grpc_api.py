@@ -1,32 +1,17 @@
 """tokenloom.v1.TextGeneration."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from typing import Any, TypeAlias
-
-import grpc
-from google.rpc import error_details_pb2, status_pb2
-from grpc_status import rpc_status
+from typing import Any
 
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 from tokenloom_router import errors
 from tokenloom_router.api import grpc_messages as messages
+from tokenloom_router.api.grpc_errors import Context, serving
 from tokenloom_router.generation import Generation
 from tokenloom_router.prompts import Prompts
 from tokenloom_router.service import Gate, Service
 from tokenloom_router.validation import Validator
-
-Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-
-_CODES = {
-    errors.InvalidArgumentError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
-    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
-    errors.GenerationError: grpc.StatusCode.INTERNAL,
-}
 
 
 class TextGeneration(pb_grpc.TextGenerationServicer):
@@ -34,16 +19,9 @@ class TextGeneration(pb_grpc.TextGenerationServicer):
         self._gate = gate
         self._payload_limit = payload_limit
 
-    @asynccontextmanager
-    async def _serving(self, context: Context) -> AsyncIterator[Service]:
-        try:
-            yield self._gate.service
-        except errors.RequestError as error:
-            await context.abort_with_status(rpc_status.to_status(_status(error)))
-
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with (
-            self._serving(context) as service,
+            serving(self._gate, context) as service,
             service.generate([messages.raw_request(request)], streamed=False) as (generation,),
         ):
             return await _response(service, generation)
@@ -51,7 +29,7 @@ class TextGeneration(pb_grpc.TextGenerationServicer):
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         # It writes rather than yields: a generator that is abandoned is cleaned up only when collected.
         async with (
-            self._serving(context) as service,
+            serving(self._gate, context) as service,
             service.generate([messages.raw_request(request)], streamed=True) as (generation,),
         ):
             first = True
@@ -64,7 +42,7 @@ class TextGeneration(pb_grpc.TextGenerationServicer):
                 first = False
 
     async def GenerateBatch(self, batch: pb.GenerateBatchRequest, context: Context) -> pb.GenerateBatchResponse:
-        async with self._serving(context) as service:
+        async with serving(self._gate, context) as service:
             count, limit = len(batch.requests), service.deployment.limits.max_concurrent_requests
             if not 1 <= count <= limit:
                 raise errors.InvalidArgumentError("requests", f"must have from 1 to {limit} entries, but has {count}")
@@ -84,7 +62,7 @@ class TextGeneration(pb_grpc.TextGenerationServicer):
                 response.spans.add(start=start, end=end)
             return response
 
-        async with self._serving(context) as service:
+        async with serving(self._gate, context) as service:
             return await service.with_text(request.model, len(text), work)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
@@ -92,12 +70,12 @@ class TextGeneration(pb_grpc.TextGenerationServicer):
             ids = validator.token_ids("token_ids", request.token_ids)
             return pb.DetokenizeResponse(text=prompts.decode(ids, _default_true(request, "skip_special_tokens")))
 
-        async with self._serving(context) as service:
+        async with serving(self._gate, context) as service:
             return await service.with_text(request.model, len(request.token_ids), work)
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        async with self._serving(context) as service:
-            return messages.info(service.deployment, self._payload_limit)
+        async with serving(self._gate, context) as service:
+            return messages.info(service, self._payload_limit)
 
 
 async def _response(service: Service, generation: Generation) -> pb.GenerateResponse:
@@ -107,13 +85,3 @@ async def _response(service: Service, generation: Generation) -> pb.GenerateResp
 
 def _default_true(message: Any, field: str) -> bool:
     return bool(getattr(message, field) or not message.HasField(field))
-
-
-def _status(error: errors.RequestError) -> status_pb2.Status:
-    status = status_pb2.Status(code=_CODES[type(error)].value[0], message=str(error))
-    if isinstance(error, errors.InvalidArgumentError):
-        violation = {"field": error.field, "description": str(error)}
-        status.details.add().Pack(error_details_pb2.BadRequest(field_violations=[violation]))
-    elif isinstance(error, errors.OverloadedError):
-        status.details.add().Pack(error_details_pb2.RetryInfo(retry_delay={"seconds": error.retry_after_seconds}))
-    return status

@@ -6,11 +6,11 @@ from datetime import timedelta
 from typing import Any
 
 from tokenloom.v1 import generation_pb2 as pb
-from tokenloom_common.config import BLOCK_TOKENS, Deployment
+from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_common.detokenizer import Vocabulary
 from tokenloom_router.errors import InvalidArgumentError
 from tokenloom_router.generation import Generation
-from tokenloom_router.request import RawRequest
+from tokenloom_router.request import LoadedAdapter, RawRequest
 from tokenloom_router.scheduler.sequence import Token, Update
 from tokenloom_router.service import Service
 
@@ -47,13 +47,17 @@ def stream_message(service: Service, generation: Generation, update: Update, fir
     return pb.GenerateStreamResponse(**fields)
 
 
-def info(deployment: Deployment, payload_limit: int) -> pb.InfoResponse:
+def info(service: Service, payload_limit: int) -> pb.InfoResponse:
+    deployment = service.deployment
     features = {
-        "exact": deployment.backend != "torch",
-        "prefix_caching": True,
-        "chunked_prefill": True,
+        "exact": deployment.backend == "native",
+        "prefix_caching": not deployment.fallback,
+        "chunked_prefill": not deployment.fallback,
         "preemption": True,
         "shared_memory": deployment.shared_memory,
+        "encoder_decoder": bool(deployment.text.decoder_start),
+        "fallback": deployment.fallback,
+        "runtime_adapters": deployment.runtime_adapters,
     }
     return pb.InfoResponse(
         model=deployment.model_id,
@@ -72,6 +76,16 @@ def info(deployment: Deployment, payload_limit: int) -> pb.InfoResponse:
         vocab_size=deployment.text.vocab_size,
         eos_token_ids=deployment.text.eos_token_ids,
         version=deployment.version,
+        adapters=[adapter_info(service, adapter) for adapter in service.adapters.by_name.values()],
+    )
+
+
+def adapter_info(service: Service, adapter: LoadedAdapter) -> pb.Adapter:
+    return pb.Adapter(
+        name=adapter.files.name,
+        kind="prompt_tuning" if adapter.files.virtual_tokens else "lora",
+        virtual_tokens=adapter.files.virtual_tokens,
+        fingerprint=service.fingerprint(adapter),
     )
 
 
@@ -101,8 +115,8 @@ def _details(service: Service, generation: Generation) -> pb.Details:
     details = pb.Details(
         request_id=generation.id,
         seed=generation.request.decoding.seed,
-        fingerprint=service.deployment.fingerprint,
-        prompt_tokens=len(generation.request.prompt),
+        fingerprint=service.fingerprint(generation.request.adapter),
+        prompt_tokens=len(generation.request.input),
         cached_tokens=generation.cached_tokens,
         generated_tokens=generation.generated_tokens,
     )

@@ -37,8 +37,8 @@ async def complete(service: Service, body: Any, emit: Emit) -> bytes | None:
 def _limit_echoes(generations: list[Generation], limit: int) -> None:
     """Each choice repeats its prompt's logprobs, so a cheap request could ask for a huge reply."""
     for request in (generation.request for generation in generations):
-        if request.prompt_logprobs and request.n * len(request.prompt) > limit:
-            most = limit // len(request.prompt)
+        if request.prompt_logprobs and request.n * len(request.input) > limit:
+            most = limit // len(request.input)
             raise InvalidArgumentError("n", f"may be at most {most} for this prompt with echo and logprobs")
 
 
@@ -60,12 +60,13 @@ class _Completion:
         self._generations = generations
         self._prompts = request.prompts()
         self._offsets: dict[int, int] = {}  # For each choice that has begun, the length of its tokens' text.
+        adapter = generations[0].request.adapter
         self._header = {
             "id": f"cmpl-{generations[0].id}",
             "object": "text_completion",
             "created": int(time.time()),
-            "model": service.deployment.model_id,
-            "system_fingerprint": service.deployment.fingerprint,
+            "model": adapter.files.name if adapter else service.deployment.model_id,
+            "system_fingerprint": service.fingerprint(adapter),
         }
 
     async def whole(self) -> bytes:
@@ -120,7 +121,7 @@ class _Completion:
         prompt = self._prompts[at]
         if isinstance(prompt, str) and self._request.truncate_prompt_tokens is None:
             return prompt
-        return self._service.decode(self._generations[at].request.prompt)
+        return self._service.decode(self._generations[at].request.input)
 
     def _logprobs(self, index: int, tokens: list[Token]) -> Json:
         spell = self._service.vocabulary.text
@@ -145,7 +146,7 @@ class _Completion:
         }
 
     def _usage(self) -> Json:
-        prompt = sum(len(generation.request.prompt) for generation in self._generations)
+        prompt = sum(len(generation.request.input) for generation in self._generations)
         generated = sum(generation.generated_tokens for generation in self._generations)
         cached = sum(generation.cached_tokens for generation in self._generations)
         return {

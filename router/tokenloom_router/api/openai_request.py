@@ -13,6 +13,7 @@ FIELD_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "top_logprobs": "logprobs",
+    "prompt_logprobs": "echo",
     "truncate": "truncate_prompt_tokens",
     "include_stop": "include_stop_str_in_output",
 }

@@ -14,8 +14,10 @@ from tokenloom_router.scheduler.sequence import Sequence, Update
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, prefill_budget: int, window: int | None = None) -> None:
+    def __init__(self, pool: BlockPool, prefill_budget: int, window: int | None = None, paged: bool = True) -> None:
+        """If the shard's cache is not `paged`, blocks only count its memory: none is shared, and no prompt is cut."""
         self.pool = pool
+        self._paged = paged
         self._window = window
         self._prefill_budget = prefill_budget
         # Both oldest first, and everything running is older than everything waiting.
@@ -35,7 +37,7 @@ class Scheduler:
         self._waiting.pop(sequence.id, None)
         if self._running.pop(sequence.id, None):
             self.pool.release(sequence.held_blocks)
-            sequence.blocks, sequence.passed = [], 0
+            sequence.blocks, sequence.source_blocks, sequence.passed = [], [], 0
             self._dropped.append(sequence.id)
 
     def plan(self) -> wire.Step:
@@ -55,9 +57,10 @@ class Scheduler:
             self._add_span(step, sequence, count, new_blocks)
 
         # Budget is left only if every earlier prompt is fully planned, so the next can share all their blocks.
-        while self._waiting and budget and self._admit(step, sequence := next(iter(self._waiting.values()))):
-            count = min(sequence.remaining, budget)
-            budget -= count
+        # A source cannot be cut, so the last one may go over the budget.
+        while self._waiting and budget > 0 and self._admit(step, sequence := next(iter(self._waiting.values()))):
+            count = min(sequence.remaining, budget) if self._paged else sequence.remaining
+            budget -= count + step.admit[-1].encode * len(sequence.request.source)
             self._add_span(step, sequence, count, sequence.blocks)
 
         step.drop.extend(self._dropped)
@@ -107,24 +110,38 @@ class Scheduler:
         self._waiting.move_to_end(sequence.id, last=False)
 
     def _admit(self, step: wire.Step, sequence: Sequence) -> bool:
+        request, source_keys = sequence.request, sequence.source_keys()
         # Leave one token uncached: sampling needs its logits. Scoring needs them all.
         reusable = 0 if sequence.unscored else (len(sequence.tokens) - 1) // BLOCK_TOKENS
         shared = self.pool.find(map(sequence.key, range(reusable)))
+        cached_source = self.pool.find(source_keys)
+        if encode := len(cached_source) < len(source_keys):
+            cached_source = []  # A part is of no use: the encoder writes them all.
         # Blocks for the whole prompt are taken now, so a half-computed prompt never waits for more.
-        blocks = self.pool.acquire(shared, sequence.missing_blocks - len(shared))
+        fresh = sequence.missing_blocks - len(shared)
+        blocks = self.pool.acquire(shared + cached_source, fresh + len(source_keys) - len(cached_source))
         if blocks is None:
             return False
-        sequence.blocks = blocks
+        source = slice(len(shared), len(shared) + len(source_keys))
+        sequence.blocks, sequence.source_blocks = blocks[: source.start] + blocks[source.stop :], blocks[source]
+        for block, key in zip(sequence.source_blocks, source_keys, strict=True):
+            self._publish(block, key)
         sequence.computed = len(shared) * BLOCK_TOKENS
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = sequence.computed
+            found = 0 if encode else len(request.source) or sequence.computed
+            sequence.cached_tokens = max(0, found - request.virtual_tokens)
         self._running[sequence.id] = self._waiting.pop(sequence.id)
         step.admit.add(
             sequence=sequence.id,
             tokens=sequence.tokens,
-            prompt_length=len(sequence.request.prompt),
+            prompt_length=len(request.prompt),
             choice=sequence.choice,
-            decoding=sequence.request.decoding_json,
+            decoding=request.decoding_json,
+            adapter=request.adapter.id if request.adapter else 0,
+            virtual_tokens=0 if request.source else request.virtual_tokens,
+            source=request.source,
+            source_blocks=sequence.source_blocks,
+            encode=encode,
         )
         return True
 
@@ -142,4 +159,8 @@ class Scheduler:
         # Published before they are computed, for later spans of this same step: a layer caches every span's keys
         # and values before any span attends.
         for block in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-            self.pool.publish(sequence.blocks[block], sequence.key(block))
+            self._publish(sequence.blocks[block], sequence.key(block))
+
+    def _publish(self, block: int, key: bytes) -> None:
+        if self._paged:
+            self.pool.publish(block, key)

@@ -49,10 +49,13 @@ class Sequence:
         self.tokens = list(request.prompt)
         self.computed = 0  # Tokens whose KV exists, or will when the step in flight ends.
         self.blocks: list[int] = []
+        self.source_blocks: list[int] = []
         self.passed = 0  # How many of the first blocks are behind the window, and back in the pool.
-        self.cached_tokens: int | None = None  # Its prefix hit when first admitted.
+        self.cached_tokens: int | None = None  # Of the caller's tokens, those found cached when first admitted.
         # The prompt's tokens that have their logprobs so far. One choice scores them for the whole request.
         self.scored = [Token(self.tokens[0])] if request.prompt_logprobs and choice == 0 else None
+        # All but its own tokens that decides what a block holds.
+        self._root_key = block_key(request.adapter.files.digest.encode() if request.adapter else b"", request.source)
         self._keys: list[bytes] = []
         self._stops = StopMatcher(request.stop, request.include_stop)
 
@@ -70,7 +73,7 @@ class Sequence:
 
     @property
     def held_blocks(self) -> list[int]:
-        return self.blocks[self.passed :]
+        return self.source_blocks + self.blocks[self.passed :]
 
     @property
     def missing_blocks(self) -> int:
@@ -79,8 +82,13 @@ class Sequence:
     def key(self, block: int) -> bytes:
         while len(self._keys) <= block:
             start = len(self._keys) * BLOCK_TOKENS
-            self._keys.append(block_key(self._keys[-1] if start else b"", self.tokens[start : start + BLOCK_TOKENS]))
+            parent = self._keys[-1] if start else self._root_key
+            self._keys.append(block_key(parent, self.tokens[start : start + BLOCK_TOKENS]))
         return self._keys[block]
+
+    def source_keys(self) -> list[bytes]:
+        """An encoder reads both ways, so each of these blocks depends on the whole source."""
+        return [block_key(self._root_key, [start]) for start in range(0, len(self.request.source), BLOCK_TOKENS)]
 
     def accept(self, result: wire.SpanResult) -> Update | None:
         """Take a span's result. Returns nothing in the middle of a prompt."""

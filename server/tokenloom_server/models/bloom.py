@@ -10,7 +10,6 @@ _CONTEXT = 2048
 
 
 def describe(config: Any, length: int | None) -> tuple[Architecture, Layout]:
-    options.refuse_if_set(config, "apply_residual_connection_post_layernorm")
     head_dim = config.hidden_size // config.n_head
     architecture = Architecture(
         vocab_size=config.vocab_size,
@@ -31,6 +30,7 @@ def describe(config: Any, length: int | None) -> tuple[Architecture, Layout]:
         mlp_bias=True,
         alibi_slopes=_slopes(config.n_head),
         embedding_norm=True,
+        normed_residual=config.apply_residual_connection_post_layernorm,
     )
     modules: dict[str, Source | str] = {
         "embedding": "word_embeddings",

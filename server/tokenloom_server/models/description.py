@@ -9,6 +9,8 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Shape = tuple[int, ...]
 Module = tuple[str, Shape, bool]  # Its name, its weight's shape as [outputs, inputs], and whether it has a bias.
 
+ENCODER = "encoder."  # Starts the names of an encoder's modules.
+
 
 @dataclass(frozen=True)
 class Rotary:
@@ -35,6 +37,14 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Buckets:
+    """T5's positions: each head learns a bias for each bucket of distances, and every layer shares them."""
+
+    count: int
+    max_distance: int  # Greater ones fall in the last bucket.
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     context: int
@@ -55,15 +65,22 @@ class Architecture:
     mlp_bias: bool = False
     learned_positions: bool = False
     alibi_slopes: tuple[float, ...] = ()  # One for each head.
+    distance_buckets: Buckets | None = None
     embedding_scale: float = 1.0
     embedding_norm: bool = False
     norm_offset: float = 0.0  # Added to every norm's stored weight.
     qk_norm: bool = False  # A norm over each query head and each key head.
     post_norms: bool = False  # A norm on what attention and the MLP each add to the residual.
     parallel_residual: bool = False  # The MLP reads the layer's input, not attention's output.
+    # The residual goes on from each norm's output. A model that norms after each addition is this, with each norm
+    # counted as the first step of what follows it.
+    normed_residual: bool = False
     attention_cap: float | None = None
+    logit_scale: float = 1.0
     logit_cap: float | None = None
     experts: Experts | None = None
+    # It shares the embedding and has no head. With one, every layer here also attends to its output.
+    encoder: "Architecture | None" = None
 
     @property
     def window(self) -> int | None:
@@ -73,6 +90,14 @@ class Architecture:
 
     def modules(self) -> Iterator[Module]:
         yield "embedding", (self.vocab_size, self.hidden), False
+        if self.encoder:
+            yield from ((ENCODER + name, shape, bias) for name, shape, bias in self.encoder._stack_modules())
+        yield from self._stack_modules()
+        yield "head", (self.vocab_size, self.hidden), False
+
+    def _stack_modules(self) -> Iterator[Module]:
+        if self.distance_buckets:
+            yield "distance_bias", (self.distance_buckets.count, self.heads), False
         if self.learned_positions:
             yield "positions", (self.context, self.hidden), False
         if self.embedding_norm:
@@ -80,25 +105,30 @@ class Architecture:
         for index, layer in enumerate(self.layers):
             yield from ((f"{index}.{name}", shape, bias) for name, shape, bias in self._layer_modules(layer))
         yield self._norm("final_norm")
-        yield "head", (self.vocab_size, self.hidden), False
 
     def _layer_modules(self, layer: Layer) -> Iterator[Module]:
-        hidden, queries, keys = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
         yield from map(self._norm, ["attention_norm", "mlp_norm"])
         if self.post_norms:
             yield from map(self._norm, ["output_norm", "down_norm"])
         if self.qk_norm:
             yield from ((name, (self.head_dim,), False) for name in ("query_norm", "key_norm"))
-        yield "query", (queries, hidden), self.qkv_bias
-        yield "key", (keys, hidden), self.qkv_bias
-        yield "value", (keys, hidden), self.qkv_bias
-        yield "output", (hidden, queries), self.output_bias
+        yield from self._attention("")
+        if self.encoder:
+            yield self._norm("cross_norm")
+            yield from self._attention("cross_")
         if layer.sparse and self.experts:
-            yield "router", (self.experts.count, hidden), False
+            yield "router", (self.experts.count, self.hidden), False
             for expert in range(self.experts.count):
                 yield from self._mlp(f"{expert}.", self.experts.mlp)
         else:
             yield from self._mlp("", self.mlp)
+
+    def _attention(self, prefix: str) -> Iterator[Module]:
+        hidden, queries, keys = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
+        yield prefix + "query", (queries, hidden), self.qkv_bias
+        yield prefix + "key", (keys, hidden), self.qkv_bias
+        yield prefix + "value", (keys, hidden), self.qkv_bias
+        yield prefix + "output", (hidden, queries), self.output_bias
 
     def _mlp(self, prefix: str, width: int) -> Iterator[Module]:
         if self.gated:
@@ -128,11 +158,16 @@ class Source:
 
 @dataclass(frozen=True)
 class Layout:
-    """A family's names for the modules of `Architecture`. A "{}" stands for the layer, and a second for the expert."""
+    """A family's names for the modules of `Architecture`. A "{}" stands for the layer, and a second for the expert.
+
+    An entry with the number itself wins over one with a "{}".
+    """
 
     modules: Mapping[str, Source | str]
     prefix: str  # A pattern. Checkpoints differ in it by the class that saved them.
     unused: str = "^$"  # A pattern for stored tensors that are not parameters.
+    embedding_copies: tuple[str, ...] = ()  # Other modules that are always tied to it. Any one may have been saved.
+    head_bias: str | None = None  # A tensor of [1, vocabulary], which a checkpoint may leave out.
 
     def with_modules(self, modules: Mapping[str, Source | str]) -> "Layout":
         return replace(self, modules={**self.modules, **modules})
@@ -142,6 +177,7 @@ class Layout:
 class Description:
     architecture: Architecture
     parameters: Mapping[str, Source]  # Such as "3.query.weight", each checked against the checkpoint.
+    prefix: str = ""  # The layout's.
 
     @property
     def tied(self) -> bool:

@@ -6,13 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from tokenloom_common.errors import FatalError
-from tokenloom_server.models import bloom, gemma, gpt2, gpt_neox, llama, mistral, options, phi3, qwen, starcoder2
+from tokenloom_server.models import bart, bloom, gemma, gpt2, gpt_neox, llama, mistral, phi3, qwen, starcoder2, t5
 from tokenloom_server.models.description import Architecture, Description, Layout, Shape, Source
 
 # Takes a config, and --max-total-tokens if it was given. A derived limit must not decide any maths.
 Family = Callable[[Any, int | None], tuple[Architecture, Layout]]
 
 FAMILIES: dict[str, Family] = {
+    "bart": bart.describe,
     "bloom": bloom.describe,
     "gemma2": gemma.describe_2,
     "gemma3": gemma.describe_3,
@@ -28,19 +29,8 @@ FAMILIES: dict[str, Family] = {
     "qwen3": qwen.describe_3,
     "qwen3_moe": qwen.describe_3_moe,
     "starcoder2": starcoder2.describe,
+    "t5": t5.describe,
 }
-
-
-def find_family(config: Mapping[str, Any]) -> Family:
-    """The family for a raw config.json, which is enough to refuse a model before downloading its weights."""
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise FatalError(f"the architecture {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
-    if config.get("quantization_config"):
-        raise FatalError("config.json has a quantization_config, and quantized checkpoints are not supported")
-    if config.get("is_causal") is False:
-        raise options.unsupported("is_causal", False)
-    return FAMILIES[model_type]
 
 
 def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]) -> Description:
@@ -49,13 +39,18 @@ def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]
         raise FatalError(f"config.json has {architecture.heads} heads, not a multiple of its KV heads")
     names = {re.sub(f"^{layout.prefix}", "", name): name for name in stored}
     wanted = {parameter: (source, shape) for parameter, source, shape in _parameters(architecture, layout)}
+    copies = [f"{module}.weight" for module in layout.embedding_copies if f"{module}.weight" in names]
+    if copies and wanted["embedding.weight"][0].name not in names:
+        wanted["embedding.weight"] = Source(copies[0]), wanted["embedding.weight"][1]
+    if layout.head_bias in names:
+        wanted["head.bias"] = Source(layout.head_bias, transposed=True), (architecture.vocab_size, 1)
     if architecture.tied:
         # Either may be the copy that was saved. If both were, both are used, as in transformers.
         for absent, present in ("head.weight", "embedding.weight"), ("embedding.weight", "head.weight"):
             if wanted[absent][0].name not in names:
                 wanted[absent] = wanted[present]
 
-    expected: dict[str, Shape] = {}
+    expected = {names[copy]: wanted["embedding.weight"][1] for copy in copies}
     for source, (outputs, *inputs) in sorted(wanted.values(), key=lambda entry: entry[0].start):
         if source.name not in names:
             raise FatalError(f"the checkpoint lacks the parameter {source.name}")
@@ -67,15 +62,14 @@ def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]
         if expected.get(name, shape) != shape:
             raise FatalError(f"{name} has shape {list(shape)}, but config.json implies {list(expected[name])}")
     parameters = {parameter: replace(source, name=names[source.name]) for parameter, (source, _) in wanted.items()}
-    return Description(architecture, parameters)
+    return Description(architecture, parameters, layout.prefix)
 
 
 def _parameters(architecture: Architecture, layout: Layout) -> Iterator[tuple[str, Source, Shape]]:
     for module, shape, has_bias in architecture.modules():
-        *numbers, role = module.split(".")
-        entry = layout.modules["{}." * len(numbers) + role]
+        entry = layout.modules.get(module) or layout.modules[re.sub(r"\d+", "{}", module)]
         source = Source(entry) if isinstance(entry, str) else entry
-        name = source.name.format(*numbers)
+        name = source.name.format(*re.findall(r"\d+", module))
         yield f"{module}.weight", replace(source, name=f"{name}.weight"), shape
         if has_bias:
             yield f"{module}.bias", replace(source, name=f"{name}.bias", transposed=False), shape[:1]

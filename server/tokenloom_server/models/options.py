@@ -18,7 +18,8 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 def unsupported(option: str, value: object) -> FatalError:
-    return FatalError(f"config.json sets {option} to {value!r}, which Tokenloom does not implement")
+    problem = f"config.json sets {option} to {value!r}, which Tokenloom's kernels do not implement"
+    return FatalError(f"{problem}; --backend transformers may serve it")
 
 
 def activation(config: Any, option: str) -> Activation:

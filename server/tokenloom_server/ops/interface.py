@@ -19,6 +19,8 @@ from tokenloom_server.models.description import Activation, Experts
 Matrix: TypeAlias = Any  # A weight and its bias, in whatever form the backend that made it prefers.
 Routing: TypeAlias = Any  # Which slots each of the current step's rows has, and with what weights.
 
+BIAS_MARGIN = 16
+
 
 class Span(NamedTuple):
     """Consecutive rows that belong to one sequence."""
@@ -26,6 +28,9 @@ class Span(NamedTuple):
     start: int
     length: int
     blocks: list[int]
+    source_length: int = 0  # In an encoder, a span is its own source.
+    source_blocks: Sequence[int] = ()
+    adapter: int = 0  # 0 is none.
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,10 @@ class Attention:
     slopes: tuple[float, ...] = ()  # ALiBi's, for each of this rank's heads.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    causal: bool = True  # Whether a query sees its own sequence's past, or else its whole source.
+    # [heads, a key's position less its query's, with 0 in the middle], in fp32. Each end has BIAS_MARGIN equal
+    # entries, which also stand for every greater distance.
+    distance_bias: Tensor | None = None
 
 
 class Draw(NamedTuple):
@@ -93,8 +102,11 @@ class Program(Protocol):
     ) -> None:
         """out = activation(x W' + b), or out += that. A gated matrix's first half, activated, scales its second."""
 
-    def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
-        """Rotate, cache the keys and values of every span, and only then attend."""
+    def write_cache(self, keys_and_values: Tensor, attention: Attention) -> None:
+        """Norm and rotate the keys, and store them with the values in their spans' blocks."""
+
+    def attention(self, queries: Tensor, attention: Attention, out: Tensor) -> None:
+        """Norm and rotate the queries, and attend to the cache, where another span may just have written."""
 
     def scale(self, x: Tensor, out: Tensor, factor: float = 1, add: bool = False) -> None:
         """out = x * factor, or out += that."""
@@ -128,6 +140,12 @@ class Backend(Protocol):
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         """Copy a weight of [outputs, inputs], and its fp32 bias."""
+
+    def adapt(self, matrix: Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
+        """From now on `linear` takes W + up down for W, on the rows of spans that name this adapter."""
+
+    def forget(self, matrix: Matrix, adapter: int) -> None:
+        """Free the adapter's factors, if the matrix has any."""
 
     def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
         """One layer's cache, indexed first by block."""

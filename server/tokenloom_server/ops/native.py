@@ -47,8 +47,11 @@ class NativeProgram:
     ) -> None:
         self._record("linear", x, matrix, out, self._kernels.Activation[activation or "none"], add)
 
-    def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
-        self._record("attention", qkv, attention, out)
+    def write_cache(self, keys_and_values: Tensor, attention: Attention) -> None:
+        self._record("write_cache", keys_and_values, attention)
+
+    def attention(self, queries: Tensor, attention: Attention, out: Tensor) -> None:
+        self._record("attention", queries, attention, out)
 
     def scale(self, x: Tensor, out: Tensor, factor: float = 1, add: bool = False) -> None:
         self._record("scale", x, out, factor, add)
@@ -105,6 +108,12 @@ class NativeBackend:
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         return self._pool.pack(weight.contiguous(), bias, gated, partial(self.zeros, dtype=self.dtype))
+
+    def adapt(self, matrix: Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
+        matrix.adapt(adapter, down.contiguous(), up.contiguous())
+
+    def forget(self, matrix: Matrix, adapter: int) -> None:
+        matrix.forget(adapter)
 
     def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
         return self.zeros(blocks, kv_heads * self._kernels.head_block_elements(head_dim), self.dtype)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ class _Matrix:
     weight: Tensor
     bias: Tensor | None
     gated: bool
+    adapters: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class _Batch:
     ids: list[int]
     spans: Sequence[Span]
     positions: list[int]
+    adapters: list[int]
 
 
 class _Routing:
@@ -67,10 +69,13 @@ class TorchProgram:
     def linear(
         self, x: Tensor, matrix: _Matrix, out: Tensor, activation: Activation | None = None, add: bool = False
     ) -> None:
-        self._assign(out, lambda batch: _project(x[: batch.rows], matrix, _ACTIVATIONS[activation]), add)
+        self._assign(out, lambda batch: _project(x[: batch.rows], matrix, activation, batch.adapters), add)
 
-    def attention(self, qkv: Tensor, attention: Attention, out: Tensor) -> None:
-        self._assign(out, lambda batch: _attend(qkv[: batch.rows], attention, batch))
+    def write_cache(self, keys_and_values: Tensor, attention: Attention) -> None:
+        self._operations.append(lambda batch: _write_cache(keys_and_values[: batch.rows], attention, batch))
+
+    def attention(self, queries: Tensor, attention: Attention, out: Tensor) -> None:
+        self._assign(out, lambda batch: _attend(queries[: batch.rows], attention, batch))
 
     def scale(self, x: Tensor, out: Tensor, factor: float = 1, add: bool = False) -> None:
         self._assign(out, lambda batch: x[: batch.rows] * factor, add)
@@ -96,7 +101,7 @@ class TorchProgram:
         def operation(_: _Batch) -> None:
             for expert, matrix in enumerate(matrices):
                 (slots,) = torch.where(routing.chosen.flatten() == expert)
-                out[slots] = _project(x[slots], matrix, _ACTIVATIONS[activation]).to(out.dtype)
+                out[slots] = _project(x[slots], matrix, activation).to(out.dtype)
 
         self._operations.append(operation)
 
@@ -112,7 +117,8 @@ class TorchProgram:
 
     def run(self, ids: list[int], spans: Sequence[Span] = ()) -> None:
         positions = [span.start + offset for span in spans for offset in range(span.length)]
-        batch = _Batch(len(ids), ids, spans, positions)
+        adapters = [span.adapter for span in spans for _ in range(span.length)]
+        batch = _Batch(len(ids), ids, spans, positions, adapters)
         for operation in self._operations:
             operation(batch)
 
@@ -126,6 +132,12 @@ class TorchBackend:
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> _Matrix:
         return _Matrix(weight.clone(memory_format=torch.contiguous_format), bias, gated)
+
+    def adapt(self, matrix: _Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
+        matrix.adapters[adapter] = down, up
+
+    def forget(self, matrix: _Matrix, adapter: int) -> None:
+        matrix.adapters.pop(adapter, None)
 
     def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
         return torch.empty(blocks, BLOCK_TOKENS, 2, kv_heads, head_dim, dtype=self.dtype)
@@ -143,8 +155,12 @@ def _normalize(x: Tensor, norm: Norm) -> Tensor:
     return functional.rms_norm(x, list(norm.weight.shape), norm.weight, norm.epsilon)
 
 
-def _project(x: Tensor, matrix: _Matrix, activate: Callable[[Tensor], Tensor]) -> Tensor:
+def _project(x: Tensor, matrix: _Matrix, activation: Activation | None, adapters: Sequence[int] = ()) -> Tensor:
+    activate = _ACTIVATIONS[activation]
     y = functional.linear(x, matrix.weight).float()
+    for adapter in matrix.adapters.keys() & adapters:
+        rows, (down, up) = torch.tensor(adapters) == adapter, matrix.adapters[adapter]
+        y[rows] += x[rows] @ down.T @ up.T
     if matrix.bias is not None:
         y += matrix.bias
     if matrix.gated:
@@ -165,43 +181,46 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     )
 
 
-def _attend(qkv: Tensor, attention: Attention, batch: _Batch) -> Tensor:
-    cache = attention.cache.flatten(0, 1)  # [slots, 2, kv_heads, head_dim]
-    kv_heads = cache.shape[2]
-    heads = qkv.view(batch.rows, -1, attention.head_dim)
-    queries, keys, values = torch.split(heads, [attention.heads, kv_heads, kv_heads], dim=1)  # [rows, heads, head_dim]
-    if attention.query_norm and attention.key_norm:
-        queries, keys = _normalize(queries, attention.query_norm), _normalize(keys, attention.key_norm)
-    if attention.rotary is not None:
-        angles = attention.rotary[batch.positions]
-        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-    written = torch.cat([_slots(span, torch.arange(span.start, span.start + span.length)) for span in batch.spans])
-    cache[written] = torch.stack([keys, values], dim=1).to(cache.dtype)
+def _prepare(x: Tensor, norm: Norm | None, attention: Attention, batch: _Batch) -> Tensor:
+    heads = x.view(batch.rows, -1, attention.head_dim)
+    if norm:
+        heads = _normalize(heads, norm)
+    return heads if attention.rotary is None else _rotate(heads, attention.rotary[batch.positions])
 
+
+def _write_cache(keys_and_values: Tensor, attention: Attention, batch: _Batch) -> None:
+    keys, values = keys_and_values.chunk(2, dim=1)
+    keys = _prepare(keys, attention.key_norm, attention, batch)  # [rows, kv_heads, head_dim]
+    slots = torch.cat([_slots(span.blocks, span.start + torch.arange(span.length)) for span in batch.spans])
+    attention.cache.flatten(0, 1)[slots] = torch.stack([keys, values.view_as(keys)], dim=1).to(attention.cache.dtype)
+
+
+def _attend(queries: Tensor, attention: Attention, batch: _Batch) -> Tensor:
+    queries = _prepare(queries, attention.query_norm, attention, batch)
     by_span = torch.split(queries, [span.length for span in batch.spans])
-    return torch.cat(
-        [_attend_span(query, cache, attention, span) for query, span in zip(by_span, batch.spans, strict=True)]
-    )
+    return torch.cat([_attend_span(query, attention, span) for query, span in zip(by_span, batch.spans, strict=True)])
 
 
-def _attend_span(query: Tensor, cache: Tensor, attention: Attention, span: Span) -> Tensor:
+def _attend_span(query: Tensor, attention: Attention, span: Span) -> Tensor:
     end = span.start + span.length
     window = attention.window or end
-    context = torch.arange(max(0, span.start - window + 1), end)
+    context = torch.arange(max(0, span.start - window + 1), end if attention.causal else span.source_length)
+    cached = attention.cache.flatten(0, 1)[_slots(span.blocks if attention.causal else span.source_blocks, context)]
     kv_head_of = (torch.arange(attention.heads) + attention.first_head) // attention.group
-    key, value = (
-        cache[_slots(span, context)][:, :, kv_head_of].float().permute(1, 2, 0, 3)
-    )  # [heads, context, head_dim]
+    key, value = cached[:, :, kv_head_of].float().permute(1, 2, 0, 3)  # [heads, context, head_dim]
 
-    scores = _soft_cap(
-        query.transpose(0, 1) @ key.mT * attention.scale, attention.soft_cap
-    )  # [heads, queries, context]
+    scores = query.transpose(0, 1) @ key.mT * attention.scale  # [heads, queries, context]
+    scores = _soft_cap(scores, attention.soft_cap)
     distance = torch.arange(span.start, end)[:, None] - context
     if attention.slopes:
         scores -= torch.tensor(attention.slopes)[:, None, None] * distance
-    weights = scores.masked_fill((distance < 0) | (distance >= window), -math.inf).softmax(-1)
-    return torch.matmul(weights, value).transpose(0, 1).flatten(1)
+    if attention.distance_bias is not None:
+        columns = attention.distance_bias.shape[1]
+        scores += attention.distance_bias[:, (columns // 2 - distance).clamp(0, columns - 1)]
+    if attention.causal:
+        scores = scores.masked_fill((distance < 0) | (distance >= window), -math.inf)
+    return torch.matmul(scores.softmax(-1), value).transpose(0, 1).flatten(1)
 
 
-def _slots(span: Span, positions: Tensor) -> Tensor:
-    return torch.tensor(span.blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+def _slots(blocks: Sequence[int], positions: Tensor) -> Tensor:
+    return torch.tensor(blocks)[positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS

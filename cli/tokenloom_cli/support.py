@@ -1,0 +1,64 @@
+"""Whether a model runs as a family, through the fallback, or not at all. Its config.json is enough to say."""
+
+import importlib
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from tokenloom_cli.settings import Backend, Settings
+from tokenloom_common.errors import FatalError
+from tokenloom_server.models import options
+from tokenloom_server.models.families import FAMILIES, Family
+
+_MODEL_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
+
+
+def import_transformers(settings: Settings) -> Any:
+    # It starts three times as fast, in a third of the memory, when it cannot see torch. A model's own code needs it.
+    if not settings.trust_remote_code:
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
+    import transformers
+
+    return transformers
+
+
+def has_own_code(config: Mapping[str, Any]) -> bool:
+    return isinstance(classes := config.get("auto_map"), dict) and any(name in classes for name in _MODEL_CLASSES)
+
+
+def find_family(config: Mapping[str, Any], settings: Settings) -> Family | None:
+    """None means the fallback."""
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise FatalError("config.json has no model_type")
+    if config.get("quantization_config"):
+        raise FatalError("config.json has a quantization_config, and quantized checkpoints are not supported")
+    if model_type in FAMILIES and settings.backend is not Backend.transformers:
+        if config.get("is_causal") is False:
+            raise options.unsupported("is_causal", False)
+        return FAMILIES[model_type]
+
+    if not (has_own_code(config) and settings.trust_remote_code) and model_type not in _transformers_types(settings):
+        if has_own_code(config):
+            raise FatalError(f"{model_type!r} needs the model's own code; if you trust it, pass --trust-remote-code")
+        raise FatalError(
+            f"the architecture {model_type!r} is not supported: "
+            "transformers knows no causal or sequence-to-sequence language model of that name"
+        )
+    asked = {
+        "--num-shard": settings.num_shard > 1,
+        "--lora-adapters": settings.lora_adapters,
+        "--runtime-adapters": settings.runtime_adapters,
+    }
+    if flag := next((flag for flag, given in asked.items() if given), None):
+        raise FatalError(f"{model_type!r} runs through the fallback, which has one shard and no adapters; drop {flag}")
+    return None
+
+
+def _transformers_types(settings: Settings) -> set[str]:
+    import_transformers(settings)
+    # As an attribute of its package, the module would ask for torch, which its tables do not need.
+    names = importlib.import_module("transformers.models.auto.modeling_auto")
+    return {*names.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *names.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES}

@@ -1,0 +1,98 @@
+"""Reads a model's tokenizer and its generation settings."""
+
+from pathlib import Path
+from typing import Any
+
+from loguru import logger
+
+from tokenloom_cli import checkpoint
+from tokenloom_cli.settings import GenerationConfig, Settings
+from tokenloom_cli.support import import_transformers
+from tokenloom_common.config import TextSetup
+from tokenloom_common.errors import FatalError, flat
+
+_SAMPLING_FIELDS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+_START_FIELDS = ("decoder_start_token_id", "forced_bos_token_id")
+# Always applied, or of no effect on the output.
+_SETTLED_FIELDS = (
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+    *("cache_implementation", "transformers_version", "use_cache"),
+)
+
+
+def load(folder: Path, config: Any, vocab_size: int, encoder_decoder: bool, settings: Settings) -> TextSetup:
+    tokenizer = _tokenizer(folder, config, settings)
+    # Ids come from the files: a config class fills in its own, which may be ordinary tokens of this model.
+    raw = checkpoint.read_json(folder / "config.json")
+    path = folder / "generation_config.json"
+    if path.exists():
+        generation = checkpoint.read_json(path)
+    else:  # Older models keep these settings in their config.
+        path, known = folder / "config.json", vars(import_transformers(settings).GenerationConfig())
+        generation = {name: value for name, value in raw.items() if name in known}
+
+    def token_ids(name: str, *given: Any) -> list[int]:
+        ids = [id for value in given if value is not None for id in (value if isinstance(value, list) else [value])]
+        if not all(isinstance(id, int) for id in ids):
+            raise FatalError(f"{name} in {folder} must be a token id or a list of them, but is {given[0]!r}")
+        return [id for id in ids if 0 <= id < vocab_size]
+
+    bos, eos, start = (
+        token_ids(name, generation.get(name), raw.get(name), getattr(tokenizer, name, None))
+        for name in ("bos_token_id", "eos_token_id", "decoder_start_token_id")
+    )
+    decoder_start: list[int] = []
+    if encoder_decoder:
+        if not start + bos:
+            raise FatalError(f"{path} has no decoder_start_token_id, which an encoder-decoder needs")
+        forced = token_ids("forced_bos_token_id", generation.get("forced_bos_token_id"))
+        decoder_start = [(start + bos)[0], *forced[:1]]
+
+    sampling_fields = _SAMPLING_FIELDS if settings.generation_config is GenerationConfig.model else ()
+    defaults = {name: generation[name] for name in sampling_fields if generation.get(name) is not None}
+    for name, value in defaults.items():
+        if not isinstance(value, int | float):
+            raise FatalError(f"{name} in {path} must be a number, but is {value!r}")
+    _log_unapplied(path, generation, {*_SETTLED_FIELDS, *sampling_fields, *(_START_FIELDS if encoder_decoder else ())})
+    return TextSetup(
+        tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+        vocab_size=vocab_size,
+        bos_token_id=next(iter(bos), None),
+        eos_token_ids=tuple(sorted(set(eos))),
+        sampling_defaults=defaults,
+        default_stop=settings.default_stop,
+        decoder_start=tuple(decoder_start),
+    )
+
+
+def _tokenizer(folder: Path, config: Any, settings: Settings) -> Any:
+    # Without its files, transformers would quietly make an empty tokenizer.
+    if checkpoint.file_names(folder).isdisjoint(checkpoint.TOKENIZER_FILES):
+        raise FatalError(f"{folder / 'tokenizer.json'} is missing")
+    try:
+        tokenizer = import_transformers(settings).AutoTokenizer.from_pretrained(
+            folder, config=config, local_files_only=True, trust_remote_code=settings.trust_remote_code
+        )
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        for name in "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "vocab.json":
+            if (folder / name).exists():
+                checkpoint.read_json(folder / name)  # Names the file, if one is damaged.
+        cause = flat(error)
+        if "trust_remote_code" in cause:
+            cause = "they need the model's own code; if you trust it, pass --trust-remote-code"
+        raise FatalError(f"the tokenizer files in {folder} cannot be read: {cause}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise FatalError(f"{type(tokenizer).__name__} is written in Python and has no tokenizer.json, which is needed")
+    return tokenizer
+
+
+def _log_unapplied(path: Path, generation: dict[str, Any], applied: set[str]) -> None:
+    left = {
+        name: value
+        for name, value in generation.items()
+        if name not in applied and not name.startswith(("_", "output_")) and value and (value is True or value != 1)
+    }
+    if left:
+        listed = ", ".join(f"{name}={value!r:.40}" for name, value in left.items())
+        hint = "" if left.keys().isdisjoint(_SAMPLING_FIELDS) else "; see --generation-config"
+        logger.bind(unapplied=list(left)).info(f"Not applied from {path.name}: {listed}{hint}")

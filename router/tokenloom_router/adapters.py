@@ -1,0 +1,73 @@
+"""The adapters that requests can name."""
+
+import asyncio
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tokenloom_common.child import Launcher
+from tokenloom_common.config import Adapter, AdapterAnswer, DiscardAdapter, PrepareAdapter
+from tokenloom_router.engine import Engine
+from tokenloom_router.errors import InvalidArgumentError, NameTakenError, UnknownModelError
+from tokenloom_router.places import Places
+from tokenloom_router.request import LoadedAdapter
+
+_WAITING_LOADS = 16
+
+
+class Adapters:
+    """An adapter stays on the shards for as long as its name, or any request, holds it."""
+
+    def __init__(self, engine: Engine, launcher: Launcher) -> None:
+        self._engine = engine
+        self._launcher = launcher
+        self._ids = itertools.count(1)
+        self._holders: Counter[LoadedAdapter] = Counter()
+        self._waiting = Places("the queue for adapters", _WAITING_LOADS)
+        self._loading = asyncio.Lock()
+        self.by_name: dict[str, LoadedAdapter] = {}
+
+    async def add(self, files: Adapter) -> LoadedAdapter:
+        adapter = LoadedAdapter(next(self._ids), files)
+        await self._engine.load(adapter)
+        self.by_name[files.name] = adapter
+        self._holders[adapter] += 1
+        return adapter
+
+    async def load(self, name: str, source: str) -> LoadedAdapter:
+        # Shielded: the launcher's answer must be read, and what it prepared must not be lost.
+        return await asyncio.shield(self._load(name, source))
+
+    def unload(self, name: str) -> None:
+        if name not in self.by_name:
+            raise UnknownModelError(f"no adapter is named {name[:200]!r}")
+        self._let_go(self.by_name.pop(name))
+
+    @contextmanager
+    def hold(self, name: str) -> Iterator[LoadedAdapter | None]:
+        adapter = self.by_name.get(name)
+        if adapter:
+            self._holders[adapter] += 1
+        try:
+            yield adapter
+        finally:
+            if adapter:
+                self._let_go(adapter)
+
+    async def _load(self, name: str, source: str) -> LoadedAdapter:
+        with self._waiting.take(1):
+            async with self._loading:
+                if name in self.by_name:
+                    raise NameTakenError(f"an adapter is already named {name!r}; unload it first")
+                answer = await asyncio.to_thread(self._launcher.ask, PrepareAdapter(name, source), AdapterAnswer)
+                if answer.adapter is None:
+                    raise InvalidArgumentError(answer.field, answer.refusal)
+                return await self.add(answer.adapter)
+
+    def _let_go(self, adapter: LoadedAdapter) -> None:
+        self._holders[adapter] -= 1
+        if not self._holders[adapter]:
+            del self._holders[adapter]
+            self._engine.unload(adapter)
+            self._launcher.send(DiscardAdapter(adapter.files))
