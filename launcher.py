@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from loguru import logger
 
-from tokenloom_cli import settings
+from tokenloom_cli import settings, tgi_flags
 from tokenloom_cli.settings import Backend, Device, Dtype, GenerationConfig, KernelPath, Settings
 from tokenloom_common import logs
 from tokenloom_common.errors import FatalError
@@ -24,8 +25,13 @@ app = typer.Typer(
 _LARGEST = 2**31 - 1
 
 
-def _count(variable: str, help: str, least: int = 1, most: int = _LARGEST, derived: str | None = None) -> Any:
-    return typer.Option(envvar=variable, help=help, min=least, max=most, metavar="N", show_default=derived or True)
+def _count(
+    variable: str, help: str, least: int = 1, most: int = _LARGEST, derived: str | None = None, alias: str = ""
+) -> Any:
+    """An alias is another spelling that TGI accepts."""
+    flags = ["--" + variable.lower().replace("_", "-"), alias] if alias else []
+    variables = [variable, alias[2:].upper().replace("-", "_")] if alias.startswith("--") else variable
+    return typer.Option(*flags, envvar=variables, help=help, min=least, max=most, metavar="N", show_default=derived or True)
 
 
 def _seconds(variable: str, help: str) -> Any:
@@ -68,6 +74,7 @@ def _command(json_output: bool = False) -> Iterator[None]:
 
 
 @app.command()
+@tgi_flags.accepted
 def serve(
     model_id: Annotated[str, typer.Option(envvar="MODEL_ID", help="A Hub id or a folder.")],
     revision: Revision = None,
@@ -84,9 +91,9 @@ def serve(
         ),
     ] = None,
     grpc_port: Annotated[int, _count("GRPC_PORT", "The gRPC port; 0 picks a free one.", 0, 65535)] = Settings.grpc_port,
-    port: Annotated[int, _count("PORT", "The HTTP port; 0 picks a free one.", 0, 65535)] = Settings.port,
+    port: Annotated[int, _count("PORT", "The HTTP port; 0 picks a free one.", 0, 65535, alias="-p")] = Settings.port,
     max_input_tokens: Annotated[
-        int | None, _count("MAX_INPUT_TOKENS", "The longest prompt.", derived="the total less one")
+        int | None, _count("MAX_INPUT_TOKENS", "The longest prompt.", derived="the total less one", alias="--max-input-length")
     ] = None,
     max_total_tokens: Annotated[
         int | None, _count("MAX_TOTAL_TOKENS", "The most in a prompt and its output.", 2, derived="the model's context")
@@ -111,6 +118,18 @@ def serve(
         GenerationConfig,
         typer.Option(envvar="GENERATION_CONFIG", help="'model' takes sampling defaults from the checkpoint."),
     ] = Settings.generation_config,
+    chat_template: Annotated[
+        Path | None,
+        typer.Option(envvar="CHAT_TEMPLATE", help="A Jinja chat template.", metavar="FILE", show_default="the model's"),
+    ] = None,
+    served_model_name: Annotated[
+        list[str] | None,
+        typer.Option(help="Other names for the model. Repeatable. SERVED_MODEL_NAME sets it too.", metavar="NAME,..."),
+    ] = None,
+    cors_allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(envvar="CORS_ALLOW_ORIGIN", help="Let pages from these call the HTTP port.", metavar="ORIGIN,..."),
+    ] = None,
     trust_remote_code: TrustRemoteCode = False,
     lora_adapters: Annotated[
         list[str] | None,
@@ -146,15 +165,19 @@ def serve(
     max_connection_age: Annotated[
         float, _seconds("TOKENLOOM_MAX_CONNECTION_AGE", "gRPC callers reconnect after this; open calls go on.")
     ] = Settings.max_connection_age,
+    **tgi: Any,
 ) -> None:
     """Serve a model over gRPC and HTTP."""
     flags = locals().copy()
     with _command(json_output):
+        tgi_flags.apply(flags.pop("tgi"))
         from tokenloom_cli.serve import serve
 
         stops = default_stop or [stop for stop in [os.environ.get("DEFAULT_STOP")] if stop]
         flags["default_stop"] = settings.stop_strings("--default-stop", stops)
         flags["lora_adapters"] = settings.adapters(lora_adapters or [os.environ.get("LORA_ADAPTERS", "")])
+        flags["served_model_name"] = settings.listed(served_model_name or [os.environ.get("SERVED_MODEL_NAME", "")])
+        flags["cors_allow_origin"] = settings.origins(cors_allow_origin)
         flags["hostname"] = settings.hostname(hostname, os.environ.get("HOSTNAME"))
         serve(Settings(**flags))
 

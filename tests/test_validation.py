@@ -11,7 +11,7 @@ from tokenloom_common.config import Limits, TextSetup
 from tokenloom_common.decoding import Decoding, Sampling
 from tokenloom_common.errors import FatalError
 from tokenloom_router.errors import InvalidArgumentError
-from tokenloom_router.prompts import Prompts
+from tokenloom_router.inputs.tokenizing import Prompts
 from tokenloom_router.request import RawRequest
 from tokenloom_router.validation import Validator
 

@@ -56,7 +56,7 @@ class AdapterStore:
         for part, text, limit in ("name", name, _MAX_NAME), ("source", source, _MAX_SOURCE):
             if not (1 <= len(text) <= limit and text.isprintable()):
                 return AdapterAnswer(None, f"must be 1 to {limit} printable characters", part)
-        if name in (*ANY_MODEL, self._settings.model_id):
+        if name in (*ANY_MODEL, self._settings.model_id, *self._settings.served_model_name):
             return AdapterAnswer(None, "already means the model without an adapter", "name")
         copy = None
         try:

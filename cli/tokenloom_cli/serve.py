@@ -59,7 +59,12 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
         for fd in fds:
             os.close(fd)  # The shards hold it now, under the same number.
         listen = Listen(
-            settings.hostname, settings.grpc_port, settings.port, settings.payload_limit, settings.max_connection_age
+            hostname=settings.hostname,
+            grpc_port=settings.grpc_port,
+            http_port=settings.port,
+            payload_limit=settings.payload_limit,
+            max_connection_age=settings.max_connection_age,
+            cors_origins=settings.cors_allow_origin,
         )
         (bound,) = supervisor.ask({router: listen}, Bound)
         logger.bind(**asdict(bound)).info(f"Loading {settings.model_id}")
@@ -116,6 +121,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
             window=None if isinstance(loaded.form, Fallback) else loaded.form.architecture.window,
             adapters=adapters,
             runtime_adapters=settings.runtime_adapters,
+            served_names=settings.served_model_name,
         )
         supervisor.ask({router: deployment}, Serving)
         yield Running(supervisor, bound, store)

@@ -5,6 +5,7 @@ import json
 import re
 from dataclasses import dataclass
 from enum import StrEnum, auto
+from pathlib import Path
 
 from tokenloom_common.errors import FatalError
 
@@ -61,6 +62,9 @@ class Settings:
     payload_limit: int = 4 << 20
     default_stop: tuple[str, ...] = ()
     generation_config: GenerationConfig = GenerationConfig.none
+    chat_template: Path | None = None
+    served_model_name: tuple[str, ...] = ()
+    cors_allow_origin: tuple[str, ...] = ()
     trust_remote_code: bool = False
     lora_adapters: tuple[tuple[str, str], ...] = ()  # Names and sources.
     runtime_adapters: bool = False
@@ -84,10 +88,24 @@ def hostname(flag: str | None, environment: str | None) -> str:
         return Settings.hostname
 
 
+def listed(values: list[str] | None) -> tuple[str, ...]:
+    """Each value may hold several entries, with commas between."""
+    return tuple(entry.strip() for value in values or () for entry in value.split(",") if entry.strip())
+
+
+def origins(values: list[str] | None) -> tuple[str, ...]:
+    """Spelt as a browser sends them."""
+    spelt = tuple(entry.lower().removesuffix("/") for value in listed(values) for entry in value.split())
+    for origin in spelt:
+        if not re.fullmatch(r"\*|[a-z][a-z+.-]*://[^/*]+", origin):
+            raise FatalError(f"--cors-allow-origin must be * or look like https://example.com, but is {origin!r}")
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin) for origin in spelt)
+
+
 def adapters(values: list[str] | None) -> tuple[tuple[str, str], ...]:
     """Each value lists `name=source`, or a bare source that is also the name, with commas between."""
     sources: dict[str, str] = {}
-    for entry in (entry.strip() for value in values or () for entry in value.split(",") if entry.strip()):
+    for entry in listed(values):
         name, named, source = (part.strip() for part in entry.partition("="))
         if not named:
             name, source = entry.partition("@")[0], entry
@@ -105,12 +123,12 @@ def stop_strings(flag: str, values: list[str] | None) -> tuple[str, ...]:
 def _stops_in(flag: str, value: str) -> list[str]:
     if re.match(r'\s*\[\s*"', value):
         try:
-            listed = json.loads(value)
+            stops = json.loads(value)
         except ValueError as error:
             raise FatalError(f"{flag} starts like a JSON list, but is not one: {error}") from None
-        if not all(isinstance(stop, str) for stop in listed):
+        if not all(isinstance(stop, str) for stop in stops):
             raise FatalError(f"{flag} must list only strings")
-        return list(listed)
+        return list(stops)
     if re.search(r"\\[nrt]", value):
         raise FatalError(f'{flag} has a backslash escape outside JSON; give it as a list, such as ["\\n"]')
     return [value]

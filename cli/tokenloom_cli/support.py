@@ -1,12 +1,11 @@
 """Whether a model runs as a family, through the fallback, or not at all. Its config.json is enough to say."""
 
 import importlib
-import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
 from tokenloom_cli.settings import Backend, Settings
+from tokenloom_common import lean
 from tokenloom_common.errors import FatalError
 from tokenloom_server.models import options
 from tokenloom_server.models.families import FAMILIES, Family
@@ -15,13 +14,7 @@ _MODEL_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 
 
 def import_transformers(settings: Settings) -> Any:
-    # It starts three times as fast, in a third of the memory, when it cannot see torch. A model's own code needs it.
-    if not settings.trust_remote_code:
-        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    import transformers
-
-    return transformers
+    return lean.import_transformers(hide_torch=not settings.trust_remote_code)  # A model's own code needs it.
 
 
 def has_own_code(config: Mapping[str, Any]) -> bool:

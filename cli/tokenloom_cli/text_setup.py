@@ -8,7 +8,7 @@ from loguru import logger
 from tokenloom_cli import checkpoint
 from tokenloom_cli.settings import GenerationConfig, Settings
 from tokenloom_cli.support import import_transformers
-from tokenloom_common.config import TextSetup
+from tokenloom_common.config import ChatTemplate, TextSetup
 from tokenloom_common.errors import FatalError, flat
 
 _SAMPLING_FIELDS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
@@ -62,7 +62,33 @@ def load(folder: Path, config: Any, vocab_size: int, encoder_decoder: bool, sett
         sampling_defaults=defaults,
         default_stop=settings.default_stop,
         decoder_start=tuple(decoder_start),
+        chat_template=_chat_template(tokenizer, settings.chat_template),
     )
+
+
+def _chat_template(tokenizer: Any, override: Path | None) -> ChatTemplate | None:
+    given = _read_template(override) if override else tokenizer.chat_template
+    sources = given if isinstance(given, dict) else {"default": given}
+    if not sources.get("default"):
+        return None
+    special_tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
+    return ChatTemplate(sources["default"], sources.get("tool_use", sources["default"]), special_tokens)
+
+
+def _read_template(path: Path) -> str:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+        render_jinja_template([], chat_template=source)  # With no conversation, it only compiles.
+    except (OSError, UnicodeError) as error:
+        raise FatalError(f"--chat-template {path} cannot be read as UTF-8 text: {flat(error)}") from None
+    except TemplateSyntaxError as error:
+        raise FatalError(f"--chat-template {path}, line {error.lineno}: {error.message}") from None
+    if "messages" not in source or source.lstrip().startswith('{"') or '"chat_template":' in source:
+        raise FatalError(f"--chat-template {path} must hold a Jinja template that reads `messages`, and nothing else")
+    return source
 
 
 def _tokenizer(folder: Path, config: Any, settings: Settings) -> Any:

@@ -17,6 +17,7 @@ class Listen:
     http_port: int
     payload_limit: int
     max_connection_age: float
+    cors_origins: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,13 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    source_for_tools: str  # Some models have a second template.
+    special_tokens: Mapping[str, str]  # By the variable that a template knows each by, such as bos_token.
+
+
+@dataclass(frozen=True)
 class TextSetup:
     """How a model's tokens relate to text, and what requests default to."""
 
@@ -50,6 +58,7 @@ class TextSetup:
     sampling_defaults: Mapping[str, float]  # By request field.
     default_stop: tuple[str, ...]
     decoder_start: tuple[int, ...] = ()  # What an encoder-decoder's decoder begins with. Empty for any other model.
+    chat_template: ChatTemplate | None = None
 
 
 @dataclass(frozen=True)
@@ -105,6 +114,12 @@ class Deployment:
     window: int | None = None  # No layer sees more tokens than this.
     adapters: tuple[Adapter, ...] = ()
     runtime_adapters: bool = False
+    served_names: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Replies carry the first."""
+        return tuple(dict.fromkeys((*self.served_names, self.model_id)))
 
     @property
     def fallback(self) -> bool:

@@ -32,6 +32,13 @@ class Vocabulary:
         """The token on its own, as valid Unicode."""
         return self.piece(id).decode(errors="replace")
 
+    def drops_space_after(self, prompt: Sequence[int]) -> bool:
+        """Whether the text that follows this prompt loses the space that its first token begins with."""
+        if not self.special_ids.issuperset(prompt):
+            return False
+        word = self._tokenizer.encode("a", add_special_tokens=False).ids[:1]
+        return any(self.piece(id) != self.piece(id, True) for id in word)
+
     def _piece(self, id: int, first: bool = False) -> bytes:
         token: str | None = self._tokenizer.id_to_token(id)
         if token is None:
@@ -39,7 +46,7 @@ class Vocabulary:
         if "ByteLevel" in self._decoders:
             plain = id in self._added or not _BYTE_OF.keys() >= set(token)
             return token.encode() if plain else bytes(_BYTE_OF[character] for character in token)
-        if "ByteFallback" in self._decoders and (byte := _BYTE_TOKEN.fullmatch(token)):
+        if "ByteFallback" in self._decoders and token != "<0x20>" and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # Decoders drop the space before a text's first token, so any other is decoded after a stand-in.
         before = [] if first else ["a"]

@@ -1,6 +1,7 @@
 """The ways a request can fail. Each protocol adapter maps them to its own codes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 In = TypeVar("In")
@@ -43,13 +44,19 @@ class GenerationError(RequestError):
     pass
 
 
+@contextmanager
+def blaming(index: int) -> Iterator[None]:
+    """Notes which of the requests that were sent together is invalid."""
+    try:
+        yield
+    except InvalidArgumentError as error:
+        error.index = index
+        raise
+
+
 def each(requests: Iterable[In], check: Callable[[In], Out]) -> list[Out]:
-    """Map over requests that were sent together, noting which one is invalid."""
     results = []
     for index, request in enumerate(requests):
-        try:
+        with blaming(index):
             results.append(check(request))
-        except InvalidArgumentError as error:
-            error.index = index
-            raise
     return results

@@ -18,7 +18,7 @@ from tokenloom_common.config import Bound, Listen
 from tokenloom_common.errors import FatalError
 from tokenloom_router.api.grpc_admin import Admin
 from tokenloom_router.api.grpc_api import TextGeneration
-from tokenloom_router.api.http_api import make_app
+from tokenloom_router.api.http.app import make_app
 from tokenloom_router.service import Gate, Service
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["TextGeneration"].full_name
@@ -38,7 +38,7 @@ class Listeners:
         self._gate = Gate()
         self._health = health.aio.HealthServicer()
         self._http_socket = _bind(listen.hostname, listen.http_port, "--port")
-        app = make_app(self._gate, listen.payload_limit)
+        app = make_app(self._gate, listen)
         self._http = _HttpServer(
             uvicorn.Config(
                 app,

@@ -1,5 +1,6 @@
 """A request as a caller asked for it, and as the engine runs it."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -7,6 +8,43 @@ from typing import Literal
 
 from tokenloom_common.config import Adapter
 from tokenloom_common.decoding import Decoding
+from tokenloom_router.formats.matcher import Format, Grammar
+from tokenloom_router.tools.calls import CallSyntax, ToolCall
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str
+    content: str = ""
+    name: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str = ""
+    parameters: str = ""
+    strict: bool = False
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    last_turns: int | None = None
+    tools: Sequence[Tool] = ()
+    tool_choice: Literal["auto", "none", "required"] | None = None
+    tool_name: str = ""
+    parallel_tool_calls: bool | None = None
+    continue_final_message: bool | None = None
+    template_variables: str = ""
+
+
+@dataclass(frozen=True)
+class Infill:
+    prefix: str
+    suffix: str
 
 
 @dataclass(frozen=True)
@@ -14,7 +52,7 @@ class RawRequest:
     """What a protocol adapter builds. None means unset; the public proto documents the fields."""
 
     model: str = ""
-    prompt: str | Sequence[int] = ""
+    prompt: str | Sequence[int] | Chat | Infill = ""
     add_special_tokens: bool | None = None
     truncate: int | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -42,6 +80,28 @@ class RawRequest:
     top_logprobs: int | None = None
     prompt_logprobs: bool | None = None
     tokens_per_message: int | None = None
+    # At most one of these.
+    json_object: bool = False
+    json_schema: str | None = None
+    regex: str | None = None
+    one_of: Sequence[str] | None = None
+
+    @property
+    def size(self) -> int:
+        """Roughly how many characters its validation reads."""
+        texts = [*self.bad_words, self.json_schema or "", self.regex or ""]
+        match self.prompt:
+            case Chat(messages=messages, tools=tools, template_variables=variables):
+                texts += [variables, *(tool.description + tool.parameters for tool in tools)]
+                for message in messages:
+                    texts += [message.content, message.name, message.tool_call_id]
+                    texts += (call.id + call.name + call.arguments for call in message.tool_calls)
+                length = 32 * len(messages)
+            case Infill(prefix=prefix, suffix=suffix):
+                length = len(prefix) + len(suffix)
+            case prompt:
+                length = len(prompt)
+        return length + sum(map(len, texts)) + 32 * len(self.one_of or ())
 
 
 @dataclass(frozen=True)
@@ -66,6 +126,9 @@ class Request:
     tokens_per_message: int = 1
     source: list[int] = field(default_factory=list)  # What the encoder reads, if there is one.
     adapter: LoadedAdapter | None = None
+    format: Format | None = None
+    grammar: Grammar | None = None  # The format, once it is compiled.
+    call_syntax: CallSyntax | None = None  # If the text may hold tool calls.
 
     @property
     def virtual_tokens(self) -> int:
@@ -76,6 +139,11 @@ class Request:
     def input(self) -> list[int]:
         """The tokens that the caller gave."""
         return (self.source or self.prompt)[self.virtual_tokens :]
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of the input and the seed."""
+        return hashlib.sha256(repr((self.input, self.decoding.seed)).encode()).digest()
 
     @cached_property
     def decoding_json(self) -> bytes:

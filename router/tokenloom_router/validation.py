@@ -4,16 +4,21 @@ import math
 import secrets
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from tokenloom_common.config import Limits, TextSetup
 from tokenloom_common.decoding import Decoding, Sampling
 from tokenloom_common.errors import FatalError
 from tokenloom_router.errors import InvalidArgumentError
-from tokenloom_router.prompts import Prompts, truncated
-from tokenloom_router.request import LoadedAdapter, RawRequest, Request
-
-Number = TypeVar("Number", int, float)
+from tokenloom_router.checks import at_most, number
+from tokenloom_router.formats import grammars
+from tokenloom_router.formats.matcher import Format
+from tokenloom_router.formats.shaping import CallShape
+from tokenloom_router.inputs.chat import check_counts
+from tokenloom_router.inputs.fitting import Fitter, field_of
+from tokenloom_router.inputs.tokenizing import Prompts
+from tokenloom_router.request import Chat, Infill, LoadedAdapter, RawRequest, Request
+from tokenloom_router.tools.offer import Offer, check_tools
 
 MAX_STOPS = 64
 MAX_BAD_WORDS = 256
@@ -24,26 +29,10 @@ MAX_LOGIT_BIASES = 1024
 MAX_TOP_LOGPROBS = 20
 
 
-def _number(
-    field: str, value: Number | None, default: Number, low: float, high: float = math.inf, why: str = ""
-) -> Number:
-    if value is None:
-        return default
-    if not low <= value <= high or value == math.inf:  # NaN fails every comparison.
-        allowed = f"a finite number from {low} up" if high == math.inf else f"from {low} to {high}"
-        raise InvalidArgumentError(field, f"must be {allowed}{why}, but is {value}")
-    return value
-
-
-def _at_most(field: str, items: Collection[object], limit: int) -> None:
-    if len(items) > limit:
-        raise InvalidArgumentError(field, f"may have at most {limit} entries, but has {len(items)}")
-
-
 def _phrases(field: str, phrases: Sequence[str], limit: int) -> tuple[str, ...]:
-    _at_most(field, phrases, limit)
+    at_most(field, phrases, limit)
     for phrase in phrases:
-        _number(field, len(phrase), 0, 1, MAX_PHRASE_CHARACTERS, " characters long")
+        number(field, len(phrase), 0, 1, MAX_PHRASE_CHARACTERS, " characters long")
     return tuple(phrases)
 
 
@@ -52,6 +41,8 @@ class Validator:
         self._text = text
         self._limits = limits
         self._prompts = prompts
+        self._fitter = Fitter(text, limits, prompts)
+        self.can_infill = self._fitter.infiller.available
         try:
             defaults: dict[str, Any] = dict(text.sampling_defaults)
             self.validate(RawRequest(prompt=[0], **defaults))
@@ -61,26 +52,33 @@ class Validator:
 
     def choices(self, raw: RawRequest) -> int:
         """Known before the rest is checked, so that a full queue refuses without tokenizing."""
-        return _number("n", raw.n, 1, 1, self._limits.max_concurrent_requests)
+        return number("n", raw.n, 1, 1, self._limits.max_concurrent_requests)
 
     def token_ids(self, field: str, ids: Collection[int]) -> list[int]:
         if ids:
             for extreme in min(ids), max(ids):
-                _number(field, extreme, 0, 0, self._text.vocab_size - 1, " (a token id)")
+                number(field, extreme, 0, 0, self._text.vocab_size - 1, " (a token id)")
         return list(ids)
 
     def validate(self, raw: RawRequest, adapter: LoadedAdapter | None = None) -> Request:
         total = self._limits.max_total_tokens
-        _number("max_new_tokens", raw.max_new_tokens, 0, 0, self._limits.max_output_tokens)
-        _at_most("stop_token_ids", raw.stop_token_ids, MAX_STOP_TOKEN_IDS)
+        number("max_new_tokens", raw.max_new_tokens, 0, 0, self._limits.max_output_tokens)
+        at_most("stop_token_ids", raw.stop_token_ids, MAX_STOP_TOKEN_IDS)
         stop_token_ids = frozenset(self.token_ids("stop_token_ids", raw.stop_token_ids))
-        eos_token_ids = frozenset(() if raw.ignore_eos else self._text.eos_token_ids)
-        stop = _phrases("stop", raw.stop or self._text.default_stop, MAX_STOPS)
-        top_logprobs = _number("top_logprobs", raw.top_logprobs, 0, 0, MAX_TOP_LOGPROBS)
+        middle_ends = self._fitter.infiller.end_ids if isinstance(raw.prompt, Infill) else ()
+        ends = [id for id in (*self._text.eos_token_ids, *middle_ends) if id < self._text.vocab_size]
+        eos_token_ids = frozenset(() if raw.ignore_eos else ends)
+        if isinstance(raw.prompt, Chat):
+            check_counts(raw.prompt)
+        grammars.check_size(raw)
+        text_rule, offer = grammars.text_rule(raw), check_tools(raw.prompt) if isinstance(raw.prompt, Chat) else None
+        held = text_rule or (offer and offer.required)
+        stop = _phrases("stop", raw.stop or (() if held else self._text.default_stop), MAX_STOPS)
+        top_logprobs = number("top_logprobs", raw.top_logprobs, 0, 0, MAX_TOP_LOGPROBS)
         decoding = Decoding(
             sampling=self._sampling(raw),
             # A seed of ours has 53 bits, so that it survives a trip through JSON.
-            seed=_number("seed", raw.seed, secrets.randbits(53), 0, 2**64 - 1),
+            seed=number("seed", raw.seed, secrets.randbits(53), 0, 2**64 - 1),
             end_ids=sorted(eos_token_ids | stop_token_ids),
             bad_words=self._bad_words(raw.bad_words),
             logprobs=top_logprobs > 0 if raw.logprobs is None else raw.logprobs,
@@ -89,14 +87,14 @@ class Validator:
         )
 
         # Last, because it is the only costly check.
-        prompt = self._prompt(raw, adapter.files.virtual_tokens if adapter else 0)
+        prompt = self._prompt(raw, offer, adapter.files.virtual_tokens if adapter else 0)
         if raw.prompt_logprobs:
             self._check_scorable(prompt)
         room = min(total - len(prompt), self._limits.max_output_tokens)
         why = f" (the prompt takes {len(prompt)} of {total} tokens)"
-        max_new_tokens = _number("max_new_tokens", raw.max_new_tokens, room, 0, room, why)
-        min_new_tokens = _number("min_new_tokens", raw.min_new_tokens, 0, 0, max_new_tokens)
-        return Request(
+        max_new_tokens = number("max_new_tokens", raw.max_new_tokens, room, 0, room, why)
+        min_new_tokens = number("min_new_tokens", raw.min_new_tokens, 0, 0, max_new_tokens)
+        request = Request(
             prompt=list(self._text.decoder_start) or prompt,
             source=prompt if self._text.decoder_start else [],
             adapter=adapter,
@@ -108,19 +106,20 @@ class Validator:
             stop=stop,
             include_stop=bool(raw.include_stop),
             prompt_logprobs=bool(raw.prompt_logprobs),
-            tokens_per_message=_number("tokens_per_message", raw.tokens_per_message, 1, 1),
+            tokens_per_message=number("tokens_per_message", raw.tokens_per_message, 1, 1),
         )
+        return self._shaped(request, text_rule, offer)
 
     def _sampling(self, raw: RawRequest) -> Sampling:
         defaults = self._text.sampling_defaults
 
         def resolve(field: str, neutral: float, low: float, high: float = math.inf) -> float:
-            return _number(field, getattr(raw, field), defaults.get(field, neutral), low, high)
+            return number(field, getattr(raw, field), defaults.get(field, neutral), low, high)
 
-        _at_most("logit_bias", raw.logit_bias, MAX_LOGIT_BIASES)
+        at_most("logit_bias", raw.logit_bias, MAX_LOGIT_BIASES)
         biased = sorted(self.token_ids("logit_bias", raw.logit_bias))
         sampling = Sampling(
-            logit_bias=[(id, _number("logit_bias", raw.logit_bias[id], 0.0, -100, 100)) for id in biased],
+            logit_bias=[(id, number("logit_bias", raw.logit_bias[id], 0.0, -100, 100)) for id in biased],
             repetition_penalty=resolve("repetition_penalty", 1, 0.01, 100),
             frequency_penalty=resolve("frequency_penalty", 0, -2, 2),
             presence_penalty=resolve("presence_penalty", 0, -2, 2),
@@ -142,7 +141,7 @@ class Validator:
             for word in _phrases("bad_words", words, MAX_BAD_WORDS)
             for space in ("", " ")
         }
-        _number("bad_words", sum(map(len, spellings)), 0, 0, MAX_BAD_WORD_TOKENS, " tokens long in all its spellings")
+        number("bad_words", sum(map(len, spellings)), 0, 0, MAX_BAD_WORD_TOKENS, " tokens long in all its spellings")
         return [self.token_ids("bad_words", ids) for ids in sorted(spellings) if ids]
 
     def _check_scorable(self, prompt: list[int]) -> None:
@@ -152,27 +151,24 @@ class Validator:
             problem = f"can cover a prompt of at most {limit} tokens in the fallback, but it has {len(prompt)}"
             raise InvalidArgumentError("prompt_logprobs", problem)
 
-    def _prompt(self, raw: RawRequest, virtual: int) -> list[int]:
+    def _prompt(self, raw: RawRequest, offer: Offer | None, virtual: int) -> list[int]:
         """It begins with a place for each of the adapter's virtual tokens."""
-        longest = self._limits.max_input_tokens - virtual
-        is_text = isinstance(raw.prompt, str)
-        field = "prompt" if is_text else "prompt_token_ids"
-        add_special_tokens = is_text and raw.add_special_tokens is not False
-        added = self._prompts.added_count if add_special_tokens else 0
-        fitting = min(longest, self._limits.max_total_tokens - virtual - (raw.max_new_tokens or 0))
-        length = _number("truncate", raw.truncate, fitting, max(1, added), longest)
-
-        ids = self._prompts.encode(raw.prompt) if isinstance(raw.prompt, str) else list(raw.prompt)
-        if raw.truncate is not None or raw.truncation_side:
-            ids = truncated(ids, max(0, length - added), raw.truncation_side or "left")
-        if add_special_tokens:
-            ids = self._prompts.with_special_tokens(ids)
-        if len(ids) > longest:
-            beside = f" beside the adapter's {virtual}" if virtual else ""
-            problem = f"may have at most {longest} tokens{beside}, but has {len(ids)}"
-            raise InvalidArgumentError(field, f"{problem}; shorten it, or ask for truncation")
+        ids, field = self._fitter.fit(raw, offer, virtual), field_of(raw)
         if ids or virtual:
             return [0] * virtual + self.token_ids(field, ids)  # A tokenizer may know tokens that its model does not.
         if self._text.bos_token_id is None:
             raise InvalidArgumentError(field, "must have a token, since this model has no beginning-of-text token")
         return [self._text.bos_token_id]
+
+    def _shaped(self, request: Request, text_rule: Format | None, offer: Offer | None) -> Request:
+        rules, syntax = {"text": text_rule.lark} if text_rule else {}, None
+        if offer:
+            ends = frozenset(self._text.eos_token_ids)
+            calls = CallShape(offer, self._fitter.conversations.convention, self._prompts, ends)
+            rules, syntax = calls.rules(text_rule), calls.syntax(request.decoding.skip_special_tokens)
+        if not rules:
+            return replace(request, call_syntax=syntax)
+        own_prompt = request.prompt if request.source else request.input
+        field = text_rule.field if text_rule and "text" in rules else "chat.tools"
+        format = grammars.whole(rules, field, self._prompts.vocabulary.drops_space_after(own_prompt))
+        return replace(request, call_syntax=syntax, format=format)

@@ -95,6 +95,9 @@ std::vector<std::optional<Drawn>> sample_rows(Pool& pool, Tensor logits, nb::lis
     draw.history = {histories[row].data(), histories[row].size()};
     draw.prompt_length = field<int64_t>(from, "prompt_length");
     draw.banned = field<std::vector<int32_t>>(from, "banned");
+    const auto mask = field<nb::bytes>(from, "mask");  // `draws` keeps it alive.
+    draw.mask = {static_cast<const uint8_t*>(mask.data()), mask.size()};
+    require(draw.mask.empty() || std::ssize(draw.mask) * 8 >= round_up(rows.columns, 16), "a mask is too short");
     require(std::ranges::all_of(draw.history, known) && std::ranges::all_of(draw.banned, known) &&
                 std::ranges::all_of(draw.sampling->logit_bias, known, &std::pair<int32_t, float>::first),
             "a token is outside the vocabulary");

@@ -66,6 +66,11 @@ void adjust(float* logits, int64_t vocab, const Draw& draw) {
     }
   }
   for (int32_t id : draw.banned) logits[id] = -kInfinity;
+  if (draw.mask.empty()) return;
+  for (int64_t at = 0; at < vocab; at += kLanes) {
+    const Ints allowed = (Ints{} + (read<uint16_t>(&draw.mask[at / 16 * 2]) >> at % 16)) >> lane_numbers() & 1;
+    store(logits + at, allowed != 0 ? load(logits + at) : -kInfinity);
+  }
 }
 
 // The tokens still in the draw. One that is filtered out has weight zero.

@@ -27,6 +27,7 @@ struct Draw {
   std::span<const int32_t> history;  // The prompt and then the output.
   int64_t prompt_length;
   std::vector<int32_t> banned;
+  std::span<const uint8_t> mask;  // A bit for each token that is allowed, or empty for all.
   int32_t top_logprobs;  // Negative: compute no logprobs.
 };
 

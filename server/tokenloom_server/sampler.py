@@ -37,7 +37,7 @@ class _Sequence:
             self.bad_endings.setdefault(tuple(start), []).append(last)
         self.bad_start_lengths = set(map(len, self.bad_endings))
 
-    def draw(self, never: list[int]) -> Draw:
+    def draw(self, never: list[int], mask: bytes) -> Draw:
         decoding, output = self.decoding, self.tokens[self.prompt_length :]
         banned = list(never)
         for length in self.bad_start_lengths:
@@ -48,7 +48,7 @@ class _Sequence:
         key = noise_key(decoding.seed, self.choice, len(self.tokens))
         top_logprobs = decoding.top_logprobs if decoding.logprobs else None
         history, prompt_length = self.tokens[self.virtual :], self.prompt_length - self.virtual
-        return Draw(decoding.sampling, key, history, prompt_length, banned, top_logprobs)
+        return Draw(decoding.sampling, key, history, prompt_length, banned, top_logprobs, mask)
 
     def append(self, id: int) -> str:
         self.tokens = np.concatenate([self.tokens, [id]], dtype=np.int32)
@@ -76,7 +76,7 @@ class Sampler:
                 targets = sequence.tokens[span.start + 1 : span.start + 1 + span.score].tolist()
                 draws += [Score(target, sequence.decoding.top_logprobs) for target in targets]
             if span.sample:
-                draws.append(sequence.draw(self._tokenless))
+                draws.append(sequence.draw(self._tokenless, span.mask))
         return draws
 
     def result(self, step: wire.Step, drawn: Iterable[Drawn | None]) -> wire.Result:

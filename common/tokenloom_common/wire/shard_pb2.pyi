@@ -52,20 +52,22 @@ class Admit(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., choice: _Optional[int] = ..., decoding: _Optional[bytes] = ..., adapter: _Optional[int] = ..., virtual_tokens: _Optional[int] = ..., source: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., encode: bool = ...) -> None: ...
 
 class Span(_message.Message):
-    __slots__ = ("sequence", "start", "tokens", "new_blocks", "score", "sample")
+    __slots__ = ("sequence", "start", "tokens", "new_blocks", "score", "sample", "mask")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
+    MASK_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     start: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     new_blocks: _containers.RepeatedScalarFieldContainer[int]
     score: int
     sample: bool
-    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., score: _Optional[int] = ..., sample: bool = ...) -> None: ...
+    mask: bytes
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., score: _Optional[int] = ..., sample: bool = ..., mask: _Optional[bytes] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("spans",)

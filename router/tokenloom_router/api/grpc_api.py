@@ -9,7 +9,7 @@ from tokenloom_router import errors
 from tokenloom_router.api import grpc_messages as messages
 from tokenloom_router.api.grpc_errors import Context, serving
 from tokenloom_router.generation import Generation
-from tokenloom_router.prompts import Prompts
+from tokenloom_router.inputs.tokenizing import Prompts
 from tokenloom_router.service import Gate, Service
 from tokenloom_router.validation import Validator
 

@@ -10,16 +10,24 @@ from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_common.detokenizer import Vocabulary
 from tokenloom_router.errors import InvalidArgumentError
 from tokenloom_router.generation import Generation
-from tokenloom_router.request import LoadedAdapter, RawRequest
+from tokenloom_router.inputs.chat import check_counts
+from tokenloom_router.request import Chat, Infill, LoadedAdapter, Message, RawRequest, Tool
 from tokenloom_router.scheduler.sequence import Token, Update
 from tokenloom_router.service import Service
+from tokenloom_router.tools.calls import ToolCall
 
 _SIDES = {pb.TRUNCATION_SIDE_LEFT: "left", pb.TRUNCATION_SIDE_RIGHT: "right"}
+_TOOL_CHOICES = {pb.TOOL_CHOICE_AUTO: "auto", pb.TOOL_CHOICE_NONE: "none", pb.TOOL_CHOICE_REQUIRED: "required"}
 
 
 def raw_request(request: pb.GenerateRequest) -> RawRequest:
-    # Only the fields that the caller set, so a zero is never mistaken for a default.
-    fields = {field.name: value for field, value in request.ListFields()}
+    fields = _set_fields(request)
+    if "chat" in fields:
+        fields["prompt"] = _chat(fields.pop("chat"))
+    if infill := fields.pop("infill", None):
+        fields["prompt"] = Infill(infill.prefix, infill.suffix)
+    if "one_of" in fields:
+        fields["one_of"] = request.one_of.texts
     if "prompt_token_ids" in fields:
         fields["prompt"] = fields.pop("prompt_token_ids").ids
     if "truncation_side" in fields:
@@ -27,6 +35,32 @@ def raw_request(request: pb.GenerateRequest) -> RawRequest:
             raise InvalidArgumentError("truncation_side", f"must be left or right, but is {request.truncation_side}")
         fields["truncation_side"] = _SIDES[request.truncation_side]
     return RawRequest(**fields)
+
+
+def _set_fields(message: Any) -> dict[str, Any]:
+    """Only those that the caller set, so a zero is never mistaken for a default."""
+    return {field.name: value for field, value in message.ListFields()}
+
+
+def _chat(chat: Any) -> Chat:
+    check_counts(chat)
+    fields = _set_fields(chat)
+    if "tool_choice" in fields:
+        if chat.tool_choice not in _TOOL_CHOICES:
+            raise InvalidArgumentError("chat.tool_choice", f"must be auto, none or required, but is {chat.tool_choice}")
+        fields["tool_choice"] = _TOOL_CHOICES[chat.tool_choice]
+    fields["tools"] = [Tool(tool.name, tool.description, tool.parameters, tool.strict) for tool in chat.tools]
+    fields["messages"] = [
+        Message(
+            one.role,
+            one.content,
+            one.name,
+            [ToolCall(call.id, call.name, call.arguments) for call in one.tool_calls],
+            one.tool_call_id,
+        )
+        for one in chat.messages
+    ]
+    return Chat(**fields)
 
 
 def response(service: Service, generation: Generation, choices: list[Update]) -> pb.GenerateResponse:
@@ -58,6 +92,8 @@ def info(service: Service, payload_limit: int) -> pb.InfoResponse:
         "encoder_decoder": bool(deployment.text.decoder_start),
         "fallback": deployment.fallback,
         "runtime_adapters": deployment.runtime_adapters,
+        "chat": deployment.text.chat_template is not None,
+        "infill": service.can_infill,
     }
     return pb.InfoResponse(
         model=deployment.model_id,
@@ -77,6 +113,7 @@ def info(service: Service, payload_limit: int) -> pb.InfoResponse:
         eos_token_ids=deployment.text.eos_token_ids,
         version=deployment.version,
         adapters=[adapter_info(service, adapter) for adapter in service.adapters.by_name.values()],
+        served_names=deployment.served_names,
     )
 
 
@@ -93,6 +130,8 @@ def _choice_fields(service: Service, generation: Generation, update: Update) -> 
     fields = {"index": update.choice, "text": update.text, "token_ids": [token.id for token in update.tokens]}
     if generation.request.decoding.logprobs:
         fields["tokens"] = _tokens(service.vocabulary, update.tokens)
+    if update.calls:
+        fields["tool_calls"] = list(map(asdict, update.calls))
     if update.finish:
         fields |= {"finish_reason": f"FINISH_REASON_{update.finish.name}", "stop": update.stop}
     return fields

@@ -73,7 +73,10 @@ class Scheduler:
             sequence = self._running.get(span.sequence)
             if sequence is None:  # Cancelled while the step ran.
                 continue
-            event = GenerationError(outcome.error) if outcome.error else sequence.accept(outcome)
+            try:
+                event: Update | GenerationError | None = sequence.accept(outcome)
+            except GenerationError as error:
+                event = error
             if event is None:
                 continue
             if isinstance(event, GenerationError) or event.finish:
@@ -147,13 +150,15 @@ class Scheduler:
 
     def _add_span(self, step: wire.Step, sequence: Sequence, count: int, new_blocks: list[int]) -> None:
         start, end = sequence.computed, sequence.computed + count
+        sample = end == len(sequence.tokens) and sequence.request.max_new_tokens > 0
         step.spans.add(
             sequence=sequence.id,
             start=start,
             tokens=sequence.tokens[start:end],
             new_blocks=new_blocks,
             score=min(count, sequence.unscored),
-            sample=end == len(sequence.tokens) and sequence.request.max_new_tokens > 0,
+            sample=sample,
+            mask=sequence.mask if sample else b"",
         )
         sequence.computed = end
         # Published before they are computed, for later spans of this same step: a layer caches every span's keys

@@ -1,14 +1,17 @@
 """One choice of one request, and the decision to end it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_common.wire import shard_pb2 as wire
+from tokenloom_router.errors import GenerationError
+from tokenloom_router.formats.matcher import Matcher
 from tokenloom_router.request import Request
 from tokenloom_router.scheduler.blocks import block_key
 from tokenloom_router.scheduler.stops import StopMatcher
+from tokenloom_router.tools.calls import CallReader, ToolCall, joined
 
 
 class Finish(Enum):
@@ -16,6 +19,8 @@ class Finish(Enum):
     EOS_TOKEN = auto()
     STOP_SEQUENCE = auto()
     STOP_TOKEN = auto()
+    FORMAT_COMPLETE = auto()
+    TOOL_CALLS = auto()
 
 
 class Token(NamedTuple):
@@ -33,12 +38,18 @@ class Update:
     tokens: list[Token]
     finish: Finish | None = None
     stop: str | None = None
+    calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def mean_logprob(self) -> float:
+        return sum(token.logprob or 0 for token in self.tokens) / max(1, len(self.tokens))
 
     @staticmethod
     def join(parts: list["Update"]) -> "Update":
         last = parts[-1]
         text, tokens = "".join(part.text for part in parts), [token for part in parts for token in part.tokens]
-        return Update(last.choice, text, tokens, last.finish, last.stop)
+        calls = joined(call for part in parts for call in part.calls)
+        return Update(last.choice, text, tokens, last.finish, last.stop, calls)
 
 
 class Sequence:
@@ -58,6 +69,15 @@ class Sequence:
         self._root_key = block_key(request.adapter.files.digest.encode() if request.adapter else b"", request.source)
         self._keys: list[bytes] = []
         self._stops = StopMatcher(request.stop, request.include_stop)
+        self._matcher = Matcher(request.grammar, request.decoding.end_ids) if request.grammar else None
+        self._calls = None
+        if request.call_syntax:
+            self._calls = CallReader(request.call_syntax, b"%b %d" % (request.digest, choice))
+
+    @property
+    def mask(self) -> bytes:
+        """The tokens that may come next. Empty allows all."""
+        return self._matcher.mask if self._matcher else b""
 
     @property
     def remaining(self) -> int:
@@ -91,7 +111,9 @@ class Sequence:
         return [block_key(self._root_key, [start]) for start in range(0, len(self.request.source), BLOCK_TOKENS)]
 
     def accept(self, result: wire.SpanResult) -> Update | None:
-        """Take a span's result. Returns nothing in the middle of a prompt."""
+        """Take a span's result. Returns nothing in the middle of a prompt, and may raise a GenerationError."""
+        if result.error:
+            raise GenerationError(result.error)
         if self.scored is not None:
             self.scored += map(_with_logprobs, result.scored)
         if result.sampled:
@@ -107,6 +129,9 @@ class Sequence:
         elif token.id in request.eos_token_ids:
             finish = Finish.EOS_TOKEN
         text = "" if finish and not request.include_stop else token.text
+        if self._matcher and not finish:
+            self._matcher.advance(token.id)
+            finish = Finish.FORMAT_COMPLETE if self._matcher.complete else None
         text, stop = self._stops.add(text, armed=self.generated >= request.decoding.min_new_tokens)
         if stop is not None:
             finish = Finish.STOP_SEQUENCE
@@ -115,7 +140,18 @@ class Sequence:
         if finish:
             text += self._stops.flush()
         tokens = [_with_logprobs(token) if request.decoding.logprobs else Token(token.id)]
-        return Update(self.choice, text, tokens, finish, stop)
+        update = Update(self.choice, text, tokens, finish, stop)
+        if self._calls:
+            _take_calls(update, self._calls)
+        return update
+
+
+def _take_calls(update: Update, reader: CallReader) -> None:
+    update.text, update.calls = reader.add(update.text)
+    if update.finish:
+        update.text += reader.flush()
+    if reader.done or (reader.complete and update.finish not in (None, Finish.LENGTH)):
+        update.finish = Finish.TOOL_CALLS
 
 
 def _with_logprobs(token: wire.Token) -> Token:

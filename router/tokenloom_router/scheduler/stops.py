@@ -24,15 +24,16 @@ class StopMatcher:
             if matches:
                 end, start, stop = min(matches)
                 self._held = ""
-                return text[: end if self._include_stop else start], stop
+                return text[known:end] if self._include_stop else text[:start], stop
         # What is passed over here is released and never looked at again, so the cost is constant for each character.
         cut = next((at for at in range(len(text)) if self._starts_a_stop(text[at:])), len(text))
         self._held = text[cut:]
-        return text[:cut], None
+        # Text that stays whether or not it turns out to be a stop need not wait.
+        return text[known:] if self._include_stop else text[:cut], None
 
     def flush(self) -> str:
         held, self._held = self._held, ""
-        return held
+        return "" if self._include_stop else held
 
     def _starts_a_stop(self, text: str) -> bool:
         after = bisect_right(self._stops, text)  # The longer strings that begin with `text` sort right after it.

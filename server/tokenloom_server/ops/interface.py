@@ -72,6 +72,7 @@ class Draw(NamedTuple):
     prompt_length: int
     banned: list[int]
     top_logprobs: int | None  # None: no logprobs are needed.
+    mask: bytes = b""  # A bit for each token that is allowed, lowest first, padded to 16. Empty allows all.
 
 
 class Score(NamedTuple):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +35,9 @@ def _adjust(logits: Tensor, draw: Draw) -> Tensor:
     counts = history[draw.prompt_length :].bincount(minlength=len(logits))
     logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     logits[draw.banned] = -math.inf
+    if draw.mask:
+        allowed = np.unpackbits(np.frombuffer(draw.mask, np.uint8), count=len(logits), bitorder="little")
+        logits[torch.from_numpy(allowed == 0)] = -math.inf
     return logits
 
 

@@ -1,11 +1,11 @@
 """Text to token ids and back, with a tokenizer that is never changed after it is loaded."""
 
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
 
 from tokenizers import Tokenizer
 
 from tokenloom_common.detokenizer import Detokenizer, Vocabulary
+from tokenloom_router.inputs.controls import Controls
 
 
 class Prompts:
@@ -30,18 +30,20 @@ class Prompts:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return ids
 
+    def token_id(self, spelling: str) -> int | None:
+        id: int | None = self._tokenizer.token_to_id(spelling)
+        return id
+
+    def controls(self, also: Callable[[str], bool]) -> Controls:
+        """The special tokens, and the other added tokens whose spelling `also` accepts."""
+        return Controls(self._tokenizer, also)
+
     def with_special_tokens(self, ids: list[int]) -> list[int]:
         return self._before + ids + self._after
 
     def spans(self, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
-        offsets: list[tuple[int, int]] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[
-            0
-        ].offsets
-        return offsets
+        (encoding,) = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(encoding.offsets)
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool) -> str:
         return "".join(map(Detokenizer(self.vocabulary, (), skip_special_tokens).add, ids))
-
-
-def truncated(ids: list[int], length: int, side: Literal["left", "right"]) -> list[int]:
-    return ids[:length] if side == "right" else ids[max(0, len(ids) - length) :]

@@ -1,0 +1,100 @@
+"""One HTTP request, from its first byte to its last."""
+
+import asyncio
+import json
+from collections.abc import Awaitable
+from contextlib import AsyncExitStack, nullcontext
+from typing import Any
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from tokenloom_router import errors
+from tokenloom_router.api.http.body import Body, loads
+from tokenloom_router.api.http.route import Call, Route, TooLargeError, TooSlowError
+from tokenloom_router.places import LARGE_INPUT, Places
+from tokenloom_router.service import Gate
+
+# A body takes no place in the queue until it is whole. These two bound what stalled uploads can hold.
+_LARGE_UPLOADS = 32
+_UPLOAD_SECONDS = 60
+_EVENT_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # Or nginx gathers the events.
+]
+
+
+class Uploads:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._large = Places("the queue for large bodies", _LARGE_UPLOADS)
+        self._parsing = asyncio.Lock()
+
+    async def read(self, request: Request, kind: type[Body] | None) -> Any:
+        body = bytearray()
+        async with AsyncExitStack() as held:
+            try:
+                async with asyncio.timeout(_UPLOAD_SECONDS):
+                    async for chunk in request.stream():
+                        if len(body) <= LARGE_INPUT < len(body) + len(chunk):
+                            held.enter_context(self._large.take(1))
+                        body += chunk
+                        if len(body) > self._limit:
+                            raise TooLargeError("body", f"may have at most {self._limit} bytes")
+            except TimeoutError:
+                raise TooSlowError("body", f"must arrive within {_UPLOAD_SECONDS} s") from None
+            if kind is None or len(body) <= LARGE_INPUT:
+                return kind and kind.parse(loads(body))
+            async with self._parsing:  # One at a time, since each competes with the event loop for the GIL.
+                return await asyncio.to_thread(lambda: kind.parse(loads(body)))
+
+
+class Exchange(Response):
+    """Runs a route's handler, and cancels it if the client hangs up."""
+
+    def __init__(self, route: Route, gate: Gate, uploads: Uploads) -> None:
+        super().__init__()
+        self._route = route
+        self._gate = gate
+        self._uploads = uploads
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route, request, streaming = self._route, Request(scope, receive), False
+
+        async def emit(data: str) -> None:
+            nonlocal streaming
+            if not streaming:
+                streaming = True
+                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True})
+
+        try:
+            body = await self._uploads.read(request, route.body)
+            with route.body.naming() if route.body else nullcontext():
+                call = Call(self._gate.service, body, request.path_params, emit)
+                response = Response(await _unless_disconnected(route.handle(call), receive), media_type="application/json")
+        except ClientDisconnect:
+            return
+        except errors.RequestError as error:
+            status = route.protocol.statuses[type(error)]
+            problem = json.dumps(route.protocol.error_body(error, status))
+            retry = {"retry-after": str(error.retry_after_seconds)} if isinstance(error, errors.OverloadedError) else {}
+            response = Response(problem, status, retry, "application/json")
+            if streaming:
+                await emit(problem)
+        await (send({"type": "http.response.body"}) if streaming else response(scope, receive, send))
+
+
+async def _unless_disconnected(work: Awaitable[str | None], receive: Receive) -> str | None:
+    # The body has been read, so the only message that can still arrive is the disconnect.
+    task, hang_up = asyncio.ensure_future(work), asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([task, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise ClientDisconnect
+        return task.result()
+    finally:
+        task.cancel()
+        hang_up.cancel()

@@ -1,0 +1,46 @@
+"""The OpenAPI document. Routes read their own bodies, so FastAPI cannot derive it."""
+
+import re
+from collections.abc import Sequence
+from http import HTTPStatus
+from importlib.metadata import version
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from tokenloom_router.api.http.body import Json
+from tokenloom_router.api.http.route import Route
+
+
+def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
+    kinds = [kind for one in routes for kind in (one.body, one.reply, one.event, one.protocol.error_type) if kind]
+    schemas, shared = TypeAdapter.json_schemas(
+        [(kind, "validation", TypeAdapter(kind)) for kind in kinds], ref_template="#/components/schemas/{model}"
+    )
+
+    def content(json: Any, event: Any = None) -> Json:
+        media = {"application/json": json, "text/event-stream": event}
+        return {name: {"schema": schemas[kind, "validation"]} for name, kind in media.items() if kind}
+
+    ready = {"200": {"description": "Ready"}, "503": {"description": "Starting or stopping"}}
+    paths = {path: {"get": {"tags": ["Probes"], "summary": "Readiness", "responses": ready}} for path in probes}
+    for route in routes:
+        operation: Json = {"tags": [route.protocol.name], "summary": route.summary}
+        operation["responses"] = {"200": {"description": "OK", "content": content(route.reply, route.event)}} | {
+            str(status): {"description": HTTPStatus(status).phrase, "content": content(route.protocol.error_type)}
+            for status in sorted(route.protocol.statuses.values())
+        }
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
+            for name in re.findall(r"\{(\w+)", route.path)
+        ]
+        if route.body:
+            operation["requestBody"] = {"required": True, "content": content(route.body)}
+        paths.setdefault(route.path.replace(":path", ""), {})["post" if route.body else "get"] = operation
+    about = "OpenAI's and TGI's protocols. A null field is unset, and an unknown one is refused by name."
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Tokenloom", "version": version("tokenloom-server"), "description": about},
+        "paths": paths,
+        "components": {"schemas": shared["$defs"]},
+    }

@@ -1,0 +1,46 @@
+"""What a protocol tells the HTTP server about its routes."""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tokenloom_router.api.http.body import Body
+from tokenloom_router.errors import InvalidArgumentError, RequestError
+from tokenloom_router.service import Service
+
+Emit: TypeAlias = Callable[[str], Awaitable[None]]
+
+
+class TooLargeError(InvalidArgumentError):
+    pass
+
+
+class TooSlowError(InvalidArgumentError):
+    pass
+
+
+@dataclass(frozen=True)
+class Protocol:
+    name: str
+    statuses: Mapping[type[RequestError], int]
+    error_body: Callable[[RequestError, int], Any]
+    error_type: type
+
+
+@dataclass(frozen=True)
+class Call:
+    service: Service
+    body: Any  # Of the route's type.
+    path: Mapping[str, str]
+    emit: Emit  # Sends one server-sent event.
+
+
+@dataclass(frozen=True)
+class Route:
+    protocol: Protocol
+    path: str
+    summary: str
+    handle: Callable[[Call], Awaitable[str | None]]  # Returns JSON, or else has emitted events.
+    reply: Any  # The type of that JSON.
+    body: type[Body] | None = None  # A route with a body is a POST.
+    event: Any = None  # The type of an event's JSON.

@@ -1,0 +1,256 @@
+"""The bodies of OpenAI's requests. The extensions have vLLM's names."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from tokenloom_router.api.http.body import Body, Ids, Json, Text, Texts, as_text
+from tokenloom_router.api.http.formats import ResponseFormat, StructuredOutputs
+from tokenloom_router.errors import InvalidArgumentError
+from tokenloom_router.inputs.chat import MAX_CALLS, MAX_MESSAGES
+from tokenloom_router.request import Chat, Infill, Message, RawRequest, Tool
+from tokenloom_router.tools.calls import ToolCall
+from tokenloom_router.tools.offer import MAX_TOOLS
+
+
+class Sampling(Body):
+    """What completions, chat and Triton's vLLM backend share."""
+
+    names: ClassVar[dict[str, str]] = {
+        "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_tokens",
+        "truncate": "truncate_prompt_tokens",
+        "include_stop": "include_stop_str_in_output",
+        "json_schema": "response_format",
+        "one_of": "structured_outputs.choice",
+    }
+    shapes: ClassVar[dict[str, str]] = {"stop": "must be a Unicode string or a list of them"}
+
+    max_tokens: int | None = None
+    n: int = 1
+    logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] = {}
+    seed: int | None = None
+    stop: Text | Texts = []
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    response_format: ResponseFormat | None = None
+
+    top_k: int | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    stop_token_ids: Ids = []
+    bad_words: Texts = []
+    ignore_eos: bool | None = None
+    include_stop_str_in_output: bool | None = None
+    truncate_prompt_tokens: int | None = Field(None, description="-1 cuts only as much as the limits need.")
+    truncation_side: Literal["left", "right"] | None = None
+    add_special_tokens: bool | None = None
+    skip_special_tokens: bool | None = None
+    use_beam_search: Literal[False] = False
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Json | Text | None = None
+    guided_regex: Text | None = None
+    guided_choice: Texts | None = None
+
+    def fields(self) -> dict[str, Any]:
+        """Of a RawRequest."""
+        to_fit = self.truncate_prompt_tokens == -1
+        return self._format() | {
+            "add_special_tokens": self.add_special_tokens,
+            "truncate": None if to_fit else self.truncate_prompt_tokens,
+            "truncation_side": self.truncation_side or ("left" if to_fit else None),
+            "max_new_tokens": self.max_tokens,
+            "min_new_tokens": self.min_tokens,
+            "n": self.n,
+            "do_sample": True,  # This protocol samples unless the temperature is 0.
+            "temperature": self.temperature,
+            "top_k": 0 if self.top_k == -1 else self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "typical_p": self.typical_p,
+            # This protocol's seeds are signed.
+            "seed": self.seed % 2**64 if self.seed is not None and -(2**63) <= self.seed < 0 else self.seed,
+            "repetition_penalty": self.repetition_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "presence_penalty": self.presence_penalty,
+            "logit_bias": self.logit_bias,
+            "bad_words": self.bad_words,
+            "stop": [self.stop] if self.stop and isinstance(self.stop, str) else self.stop,
+            "stop_token_ids": self.stop_token_ids,
+            "include_stop": self.include_stop_str_in_output,
+            "ignore_eos": self.ignore_eos,
+            "skip_special_tokens": self.skip_special_tokens,
+        }
+
+    def _format(self) -> dict[str, Any]:
+        guided = StructuredOutputs.model_construct(json_=self.guided_json, regex=self.guided_regex, choice=self.guided_choice)
+        formats = [*guided.fields(), *(self.structured_outputs.fields() if self.structured_outputs else ())]
+        if self.response_format and (fields := self.response_format.fields("response_format")):
+            formats.append(fields)
+        if len(formats) > 1:
+            raise InvalidArgumentError("response_format", "with structured_outputs and guided_* may set only one format")
+        return formats[0] if formats else {}
+
+
+class StreamOptions(Body):
+    inert = ("include_obfuscation",)
+
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class Generating(Sampling):
+    inert = "metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"
+
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+
+class CompletionRequest(Generating):
+    names: ClassVar[dict[str, str]] = Sampling.names | {
+        "prompt_token_ids": "prompt",
+        "infill": "suffix",
+        "top_logprobs": "logprobs",
+        "prompt_logprobs": "echo",
+    }
+    shapes: ClassVar[dict[str, str]] = Sampling.shapes | {
+        "prompt": "must be a Unicode string, a list of token ids, or a list of either"
+    }
+
+    prompt: Text | Ids | Texts | Annotated[list[Ids], Field(fail_fast=True)] = Field("", union_mode="left_to_right")
+    suffix: Text | None = None
+    max_tokens: int = 16
+    best_of: int | None = None
+    echo: bool = False
+    logprobs: int | None = None
+
+    def prompts(self) -> list[Any]:
+        many = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
+        return list(self.prompt) if many else [self.prompt]
+
+    def raw_requests(self, can_infill: bool) -> list[RawRequest]:
+        candidates = self.n if self.best_of is None else self.best_of
+        if not 1 <= self.n <= candidates and self.best_of is not None:
+            raise InvalidArgumentError("best_of", f"must be at least n, which must be at least 1, but they are {candidates} and {self.n}")
+        if candidates > self.n and self.stream:
+            raise InvalidArgumentError("best_of", "may be above n only without stream")
+        prompts = self.prompts()
+        # An empty suffix is the end of a file to a model that can fill gaps, and nothing to any other.
+        if self.suffix or (self.suffix is not None and can_infill):
+            if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
+                raise InvalidArgumentError("suffix", "needs a text prompt, and no echo")
+            prompts = [Infill(prompt, self.suffix) for prompt in prompts]
+        fields = self.fields() | {
+            "n": candidates,
+            "logprobs": self.logprobs is not None or candidates > self.n,
+            "top_logprobs": self.logprobs,
+            "prompt_logprobs": self.echo and self.logprobs is not None,
+        }
+        return [RawRequest(self.model, prompt, **fields) for prompt in prompts]
+
+
+class TextPart(Body):
+    inert = ("cache_control",)
+
+    text: Text
+    type: Literal["text"]
+
+
+class CalledFunction(Body):
+    inert = "description", "parsed_arguments"
+
+    name: Text
+    arguments: Json | Text = ""
+
+
+class MadeCall(Body):
+    inert = ("index",)
+
+    id: Text = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ChatMessage(Body):
+    inert = "annotations", "parsed", "refusal"  # Clients send our replies back whole.
+
+    role: Text
+    content: Text | Annotated[list[TextPart], Field(fail_fast=True)] = ""
+    name: Text = ""
+    tool_calls: Annotated[list[MadeCall], Field(fail_fast=True, max_length=MAX_CALLS)] = []
+    tool_call_id: Text = ""
+
+    def message(self) -> Message:
+        content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
+        calls = [ToolCall(call.id, call.function.name, as_text(call.function.arguments)) for call in self.tool_calls]
+        return Message(self.role, content, self.name, calls, self.tool_call_id)
+
+
+class Function(Body):
+    name: Text
+    description: Text = ""
+    parameters: Json = {}
+    strict: bool = False
+
+
+class OfferedTool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Body):
+    name: Text = Field(min_length=1)
+
+
+class NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class ChatRequest(Generating):
+    names: ClassVar[dict[str, str]] = Sampling.names | {
+        "template_variables": "chat_template_kwargs",
+        "tool_name": "tool_choice",
+    }
+    shapes: ClassVar[dict[str, str]] = Sampling.shapes | {
+        "tool_choice": 'must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
+    }
+
+    messages: Annotated[list[ChatMessage], Field(fail_fast=True, max_length=MAX_MESSAGES)]
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: int | None = None
+    tools: Annotated[list[OfferedTool], Field(fail_fast=True, max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | None = None
+    parallel_tool_calls: bool | None = None
+    modalities: tuple[Literal["text"]] = ("text",)
+
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+    last_turns: int | None = None
+
+    def raw_request(self) -> RawRequest:
+        if self.add_generation_prompt == self.continue_final_message:
+            raise InvalidArgumentError("add_generation_prompt", "must be the opposite of continue_final_message")
+        limits = {self.max_tokens, self.max_completion_tokens} - {None}
+        if len(limits) > 1:
+            raise InvalidArgumentError("max_tokens", "must equal max_completion_tokens when both are set")
+        functions = [tool.function for tool in self.tools]
+        chat = Chat(
+            messages=[message.message() for message in self.messages],
+            last_turns=self.last_turns,
+            tools=[Tool(one.name, one.description, as_text(one.parameters), one.strict) for one in functions],
+            tool_choice=None if isinstance(self.tool_choice, NamedTool) else self.tool_choice,
+            tool_name=self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else "",
+            parallel_tool_calls=self.parallel_tool_calls,
+            continue_final_message=self.continue_final_message,
+            template_variables=as_text(self.chat_template_kwargs),
+        )
+        own = {"max_new_tokens": next(iter(limits), None), "logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
+        return RawRequest(self.model, chat, **self.fields() | own)

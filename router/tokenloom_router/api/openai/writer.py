@@ -1,0 +1,94 @@
+"""What the replies to completions and to chats share."""
+
+import asyncio
+import json
+import time
+from abc import ABC, abstractmethod
+
+from tokenloom_router.api.http.route import Emit
+from tokenloom_router.api.openai import shapes
+from tokenloom_router.api.openai.bodies import Generating, StreamOptions
+from tokenloom_router.generation import Generation
+from tokenloom_router.scheduler.sequence import Finish, Update
+from tokenloom_router.service import Service
+
+_FINISH_REASONS: dict[Finish, shapes.FinishReason] = {Finish.LENGTH: "length", Finish.TOOL_CALLS: "tool_calls"}
+
+
+class Writer(ABC):
+    """`at` is the number of a prompt, and of its generation."""
+
+    def __init__(self, service: Service, body: Generating, generations: list[Generation], id: str, kind: str) -> None:
+        self._service = service
+        self._generations = generations
+        self._n = body.n
+        self._options = body.stream_options or StreamOptions()
+        adapter = generations[0].request.adapter
+        self._header = shapes.Header(
+            id=f"{id}-{generations[0].id}",
+            object=kind,
+            created=int(time.time()),
+            model=service.name(adapter),
+            system_fingerprint=service.fingerprint(adapter),
+            usage=None,
+        )
+
+    @abstractmethod
+    def _choice(self, at: int, update: Update, first: bool) -> shapes.Choice:
+        """`first` tells whether the update begins its choice."""
+
+    def _kept(self, choices: list[Update]) -> list[Update]:
+        return choices
+
+    async def whole(self) -> str:
+        kept = [(at, one) for at, generation in enumerate(self._generations) for one in self._kept(await generation.choices())]
+        # Off the loop: with alternatives, a long reply has a hundred thousand tokens to spell.
+        return await asyncio.to_thread(self._chunk, kept, True, True)
+
+    async def stream(self, emit: Emit) -> None:
+        async def forward(at: int, generation: Generation) -> None:
+            begun: set[int] = set()
+            async for update in generation.updates():
+                first = update.choice not in begun
+                begun.add(update.choice)
+                arguments = [(at, update)], first, self._options.continuous_usage_stats
+                scored = first and generation.prompt_logprobs
+                await emit(await asyncio.to_thread(self._chunk, *arguments) if scored else self._chunk(*arguments))
+
+        tasks = [asyncio.create_task(forward(at, generation)) for at, generation in enumerate(self._generations)]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if self._options.include_usage:
+            await emit(self._chunk([], False, True))
+        await emit("[DONE]")
+
+    def _chunk(self, updates: list[tuple[int, Update]], first: bool, usage: bool) -> str:
+        # Encoded one by one: the encoder holds the GIL, and the event loop can run between its calls.
+        choices = ", ".join(json.dumps(self._choice(at, update, first)) for at, update in updates)
+        rest = json.dumps(self._header | {"usage": self._usage() if usage else None})
+        return f'{rest.removesuffix("}")}, "choices": [{choices}]}}'
+
+    def _common(self, at: int, update: Update) -> shapes.Choice:
+        return {
+            "index": at * self._n + update.choice,
+            "finish_reason": finish_reason(update),
+            "seed": self._generations[at].request.decoding.seed,
+        }
+
+    def _usage(self) -> shapes.Usage:
+        prompt = sum(len(generation.request.input) for generation in self._generations)
+        generated = sum(generation.generated_tokens for generation in self._generations)
+        cached = sum(generation.cached_tokens for generation in self._generations)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def finish_reason(update: Update) -> shapes.FinishReason | None:
+    return _FINISH_REASONS.get(update.finish, "stop") if update.finish else None

@@ -1,0 +1,1 @@
+"""The HTTP protocol of TGI, Hugging Face's text-generation-inference."""

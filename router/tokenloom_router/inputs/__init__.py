@@ -1,0 +1,1 @@
+"""From the kinds of prompt to token ids."""

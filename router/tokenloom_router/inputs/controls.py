@@ -1,0 +1,66 @@
+"""Tokenizes a prompt in which only our own control tokens count, and those that a user typed stay text."""
+
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer
+
+
+class Controls:
+    """Put users' text through `escape`, join it with control tokens spelt as usual, and `encode` the whole.
+
+    The whole is encoded at once, so a prompt with nothing to escape gets exactly the tokenizer's usual ids. A second
+    tokenizer does it, which shares the first's model but knows the control tokens only under secret spellings.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, also: Callable[[str], bool]) -> None:
+        added, model = tokenizer.get_added_tokens_decoder(), tokenizer.model
+        self._mark = str(secrets.randbits(96))  # Digits pass unchanged through a template's filters.
+        controls = {id: token.content for id, token in added.items() if token.special or also(token.content)}
+        self._secrets = {spelling: f"\ufdd0{secrets.token_hex(12)}" for spelling in controls.values()}
+        self._any = _Spellings(list(self._secrets))
+        self._any_special = _Spellings([token.content for token in added.values() if token.special])
+
+        self._tokenizer = Tokenizer(model)
+        self._tokenizer.normalizer, self._tokenizer.pre_tokenizer = tokenizer.normalizer, tokenizer.pre_tokenizer
+        respelt = {
+            id: AddedToken(
+                self._secrets.get(token.content, token.content),
+                single_word=token.single_word,
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=token.normalized and id not in controls,
+            )
+            for id, token in added.items()
+        }
+        self._tokenizer.add_tokens(list(respelt.values()))
+        # A unigram model can reach a control token from its own vocabulary, so that one is spelt letter by letter.
+        unknown = {token.id for token in model.tokenize("\U0010fffd")}
+        self._ids = {
+            id: [token.id for letter in spelling for token in model.tokenize(letter)]
+            for id, spelling in controls.items()
+            if id not in unknown
+        } | {self._tokenizer.token_to_id(token.content): [id] for id, token in respelt.items()}
+
+    def escape(self, value: Any, only_special: bool = False) -> Any:
+        """Escapes a text, or every text in a JSON value."""
+        if isinstance(value, str):
+            spellings = self._any_special if only_special else self._any
+            return spellings.starts.sub(rf"\g<0>{self._mark}", value)
+        if isinstance(value, dict):
+            return {self.escape(key, only_special): self.escape(item, only_special) for key, item in value.items()}
+        return [self.escape(item, only_special) for item in value] if isinstance(value, list) else value
+
+    def encode(self, text: str) -> list[int]:
+        text = self._any.whole.sub(lambda match: self._secrets[match[0]], text).replace(self._mark, "")
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=False)
+        return [id for found in encoding.ids for id in self._ids.get(found, (found,))]
+
+
+class _Spellings:
+    def __init__(self, spellings: list[str]) -> None:
+        either = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
+        self.whole = re.compile(either)
+        self.starts = re.compile(f"(?={either}).", re.DOTALL)  # Also where two overlap.
