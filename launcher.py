@@ -31,7 +31,9 @@ def _count(
     """An alias is another spelling that TGI accepts."""
     flags = ["--" + variable.lower().replace("_", "-"), alias] if alias else []
     variables = [variable, alias[2:].upper().replace("-", "_")] if alias.startswith("--") else variable
-    return typer.Option(*flags, envvar=variables, help=help, min=least, max=most, metavar="N", show_default=derived or True)
+    return typer.Option(
+        *flags, envvar=variables, help=help, min=least, max=most, metavar="N", show_default=derived or True
+    )
 
 
 def _seconds(variable: str, help: str) -> Any:
@@ -93,7 +95,8 @@ def serve(
     grpc_port: Annotated[int, _count("GRPC_PORT", "The gRPC port; 0 picks a free one.", 0, 65535)] = Settings.grpc_port,
     port: Annotated[int, _count("PORT", "The HTTP port; 0 picks a free one.", 0, 65535, alias="-p")] = Settings.port,
     max_input_tokens: Annotated[
-        int | None, _count("MAX_INPUT_TOKENS", "The longest prompt.", derived="the total less one", alias="--max-input-length")
+        int | None,
+        _count("MAX_INPUT_TOKENS", "The longest prompt.", derived="the total less one", alias="--max-input-length"),
     ] = None,
     max_total_tokens: Annotated[
         int | None, _count("MAX_TOTAL_TOKENS", "The most in a prompt and its output.", 2, derived="the model's context")
@@ -216,29 +219,55 @@ def verify(
             raise FatalError(f"{model_id} missed a check")
 
 
+Address = Annotated[str, typer.Option(envvar="TOKENLOOM_ADDRESS", help="The server's gRPC address.")]
+Model = Annotated[str | None, typer.Option(help="An adapter's name.", show_default="the served model")]
+Temperature = Annotated[float | None, typer.Option(help="Sample at this temperature.", show_default="greedy")]
+TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Sample from this much of the probability.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.", min=0, max=2**64 - 1)]
+_ADDRESS = f"{Settings.hostname}:{Settings.grpc_port}"
+
+
 @app.command()
 def generate(
     prompt: Annotated[str, typer.Argument(help="The text to continue.")],
-    address: Annotated[
-        str, typer.Option(envvar="TOKENLOOM_ADDRESS", help="The server's gRPC address.")
-    ] = f"{Settings.hostname}:{Settings.grpc_port}",
-    model: Annotated[str | None, typer.Option(help="An adapter's name.", show_default="the served model")] = None,
+    address: Address = _ADDRESS,
+    model: Model = None,
     max_new_tokens: Annotated[int, typer.Option(help="The most tokens to generate.")] = 128,
-    temperature: Annotated[
-        float | None, typer.Option(help="Sample at this temperature.", show_default="greedy")
-    ] = None,
-    top_k: Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Sample from this much of the probability.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.", min=0, max=2**64 - 1)] = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
 ) -> None:
     """Stream a reply from a running server."""
     fields = locals().copy()
     with _command():
-        from tokenloom_cli.generate import generate
+        from tokenloom_cli.terminal import generate
 
         fields["stop"] = settings.stop_strings("--stop", stop)
         generate(**fields)
+
+
+@app.command()
+def chat(
+    address: Address = _ADDRESS,
+    model: Model = None,
+    system: Annotated[str | None, typer.Option(help="A system message.", metavar="TEXT")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(help="The most tokens in a reply.", show_default="the rest of the context")
+    ] = None,
+    temperature: Temperature = None,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+) -> None:
+    """Chat with a running server."""
+    fields = locals().copy()
+    with _command():
+        from tokenloom_cli.terminal import chat
+
+        chat(**fields)
 
 
 if __name__ == "__main__":

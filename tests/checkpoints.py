@@ -39,8 +39,12 @@ BART = {
     "vocab_size": 401,
     "d_model": 105,
     "max_position_embeddings": 640,
-    "encoder_layers": 3, "encoder_attention_heads": 5, "encoder_ffn_dim": 131,
-    "decoder_layers": 2, "decoder_attention_heads": 7, "decoder_ffn_dim": 99,
+    "encoder_layers": 3,
+    "encoder_attention_heads": 5,
+    "encoder_ffn_dim": 131,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 7,
+    "decoder_ffn_dim": 99,
 }
 SIZES = {"gpt2": GPT2_SIZES, "gpt_bigcode": GPT2_SIZES, "bloom": BLOOM, "gpt_neox": NEOX, "t5": T5, "bart": BART}
 BOS, EOS = 1, 2

@@ -68,7 +68,7 @@ def load(folder: Path, config: Any, vocab_size: int, encoder_decoder: bool, sett
 
 def _chat_template(tokenizer: Any, override: Path | None) -> ChatTemplate | None:
     given = _read_template(override) if override else tokenizer.chat_template
-    sources = given if isinstance(given, dict) else {"default": given}
+    sources: dict[str, Any] = given if isinstance(given, dict) else {"default": given}
     if not sources.get("default"):
         return None
     special_tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}

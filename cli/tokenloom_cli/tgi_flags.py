@@ -47,7 +47,9 @@ def accepted(command: Command) -> Command:
         option = typer.Option(_flag(name), envvar=None if name == "env" else name.upper(), hidden=True)
         kind: Any = bool if name in _SWITCHES else str | None
         default = False if name in _SWITCHES else None
-        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
+        return inspect.Parameter(
+            name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option]
+        )
 
     own = list(inspect.signature(command).parameters.values())[:-1]
     vars(command)["__signature__"] = inspect.Signature([*own, *map(parameter, _NAMES)])

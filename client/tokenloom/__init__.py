@@ -1,1 +1,33 @@
-"""Python stubs for Tokenloom's gRPC API, in `tokenloom.v1`."""
+"""The Python client for Tokenloom. Replies are the messages of `tokenloom.v1`, which also holds the plain stubs."""
+
+from tokenloom._async import AsyncClient, AsyncStream
+from tokenloom._errors import (
+    DeadlineExceededError,
+    InvalidRequestError,
+    NotFoundError,
+    OverloadedError,
+    TokenloomError,
+    UnavailableError,
+)
+from tokenloom._requests import ChatOptions, Options
+from tokenloom._sync import Client, Stream
+from tokenloom.v1.generation_pb2 import ChatMessage, FinishReason, Infill, Tool
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "ChatMessage",
+    "ChatOptions",
+    "Client",
+    "DeadlineExceededError",
+    "FinishReason",
+    "Infill",
+    "InvalidRequestError",
+    "NotFoundError",
+    "Options",
+    "OverloadedError",
+    "Stream",
+    "TokenloomError",
+    "Tool",
+    "UnavailableError",
+]

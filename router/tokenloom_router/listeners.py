@@ -19,10 +19,13 @@ from tokenloom_common.errors import FatalError
 from tokenloom_router.api.grpc_admin import Admin
 from tokenloom_router.api.grpc_api import TextGeneration
 from tokenloom_router.api.http.app import make_app
+from tokenloom_router.api.kserve import inference_pb2, inference_pb2_grpc
+from tokenloom_router.api.kserve.servicer import Inference
 from tokenloom_router.service import Gate, Service
 
 _SERVICE_NAME = pb.DESCRIPTOR.services_by_name["TextGeneration"].full_name
 _ADMIN_NAME = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
+_KSERVE_NAME = inference_pb2.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
 # Time for handlers to pass on the error that the engine has given them.
 _CLOSING_SECONDS = 1
 
@@ -53,8 +56,9 @@ class Listeners:
         self._grpc = grpc.aio.server(options=_grpc_options(listen))
         pb_grpc.add_TextGenerationServicer_to_server(TextGeneration(self._gate, listen.payload_limit), self._grpc)
         admin_pb2_grpc.add_AdminServicer_to_server(Admin(self._gate), self._grpc)
+        inference_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Inference(self._gate), self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
-        names = [_SERVICE_NAME, _ADMIN_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
+        names = [_SERVICE_NAME, _ADMIN_NAME, _KSERVE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, self._grpc)
         # gRPC does not say why a bind failed, and counts one of a name's several addresses as success.
         with _bind(listen.hostname, listen.grpc_port, "--grpc-port") as probe:

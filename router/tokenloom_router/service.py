@@ -14,8 +14,8 @@ from tokenloom_router.engine import Engine
 from tokenloom_router.errors import InvalidArgumentError, UnavailableError, UnknownModelError, blaming, each
 from tokenloom_router.formats.compiler import Compiler
 from tokenloom_router.generation import Generation
-from tokenloom_router.places import LARGE_INPUT, Places
 from tokenloom_router.inputs.tokenizing import Prompts
+from tokenloom_router.places import LARGE_INPUT, Places
 from tokenloom_router.request import LoadedAdapter, RawRequest, Request
 from tokenloom_router.validation import Validator
 

@@ -9,8 +9,8 @@ from typing import Any
 from tokenloom_common.config import Limits, TextSetup
 from tokenloom_common.decoding import Decoding, Sampling
 from tokenloom_common.errors import FatalError
-from tokenloom_router.errors import InvalidArgumentError
 from tokenloom_router.checks import at_most, number
+from tokenloom_router.errors import InvalidArgumentError
 from tokenloom_router.formats import grammars
 from tokenloom_router.formats.matcher import Format
 from tokenloom_router.formats.shaping import CallShape

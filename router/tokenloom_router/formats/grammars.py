@@ -58,9 +58,7 @@ def calls_rule(offer: Offer, opener: str, separator: str | None, closer: str, ke
 def strict_rule(offer: Offer, specials: list[int]) -> str:
     """Any text, but what starts like a call of a strict tool goes on under its schema."""
     calls = [f'head{at} " "? {_json(offer.schemas[name])}' for at, name in enumerate(offer.strict)]
-    heads = [
-        f"head{at}[lazy]: TEXT /{head_pattern(name.replace('.', '[.]'))}/" for at, name in enumerate(offer.strict)
-    ]
+    heads = [f"head{at}[lazy]: TEXT /{head_pattern(name.replace('.', '[.]'))}/" for at, name in enumerate(offer.strict)]
     parts = " | ".join([*calls, *(f"TEXT <[{id}]>" for id in specials)])
     return "\n".join([f"({parts})* TEXT", "TEXT: /(?s:.*)/", *heads])
 

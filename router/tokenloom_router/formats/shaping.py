@@ -38,4 +38,6 @@ class CallShape:
 
     def _spell(self, marker: str) -> str:
         parts = filter(None, self._special.split(marker))
-        return " ".join(f"<[{self._specials[part]}]>" if part in self._specials else grammars.literal(part) for part in parts)
+        return " ".join(
+            f"<[{self._specials[part]}]>" if part in self._specials else grammars.literal(part) for part in parts
+        )

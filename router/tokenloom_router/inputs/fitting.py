@@ -51,7 +51,9 @@ class Fitter:
             beside = f" beside the adapter's {virtual}" if virtual else ""
             cut = raw.truncate or raw.truncation_side
             remedy = " when it is cut as far as it can be" if cut else "; shorten it, or ask for truncation"
-            raise InvalidArgumentError(field_of(raw), f"may have at most {limit} tokens{beside}, but has {len(ids)}{remedy}")
+            raise InvalidArgumentError(
+                field_of(raw), f"may have at most {limit} tokens{beside}, but has {len(ids)}{remedy}"
+            )
         return ids
 
     def _cut(self, raw: RawRequest, offer: Offer | None, length: int, target: int) -> list[int]:

@@ -33,7 +33,7 @@ class Infiller:
     def __init__(self, prompts: Prompts) -> None:
         self._prompts = prompts
         self._style = next((one for one in _STYLES if None not in map(prompts.token_id, one[:3])), None)
-        self._markers = [prompts.token_id(spelling) for spelling in self._style[:3]] if self._style else []
+        self._markers = [id for id in map(prompts.token_id, (self._style or ())[:3]) if id is not None]
         self.end_ids = {id for id in (*self._markers, *map(prompts.token_id, _ENDS)) if id is not None}
 
     @property

@@ -75,7 +75,9 @@ class CallReader:
                 parts += [ToolCall("", "", arguments, self._count - 1)] if arguments else []
                 continue
             syntax = self._syntax
-            found = syntax.next.match(text, partial=True) if self._after_call else syntax.first.search(text, partial=True)
+            found = (
+                syntax.next.match(text, partial=True) if self._after_call else syntax.first.search(text, partial=True)
+            )
             if found is None and self._after_call:
                 text, self._after_call = syntax.closer.sub("", text, count=1), False
             elif found is None:

@@ -67,7 +67,9 @@ class Body(BaseModel):
         except ValidationError as failure:
             # Of a field's several types, the one that got furthest says the most.
             errors = failure.errors(include_input=False)
-            error = max((one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]), key=lambda one: len(one["loc"]))
+            error = max(
+                (one for one in errors if one["loc"][:1] == errors[0]["loc"][:1]), key=lambda one: len(one["loc"])
+            )
         path = _path(given, error["loc"], error["type"] == "missing")
         if error["type"] == "unknown":
             name = f"{path}.{error['ctx']['name']}".lstrip(".")
@@ -84,7 +86,9 @@ class Body(BaseModel):
             yield
         except InvalidArgumentError as error:
             field = error.field.removeprefix("chat.")
-            field = re.sub(r"^((?:tools|messages\[\d+]\.tool_calls)\[\d+])\.(?!function|type|id)", r"\1.function.", field)
+            field = re.sub(
+                r"^((?:tools|messages\[\d+]\.tool_calls)\[\d+])\.(?!function|type|id)", r"\1.function.", field
+            )
             raise InvalidArgumentError(cls.names.get(field, field), error.problem) from None
 
 

@@ -74,7 +74,9 @@ class Exchange(Response):
             body = await self._uploads.read(request, route.body)
             with route.body.naming() if route.body else nullcontext():
                 call = Call(self._gate.service, body, request.path_params, emit)
-                response = Response(await _unless_disconnected(route.handle(call), receive), media_type="application/json")
+                response = Response(
+                    await _unless_disconnected(route.handle(call), receive), media_type="application/json"
+                )
         except ClientDisconnect:
             return
         except errors.RequestError as error:

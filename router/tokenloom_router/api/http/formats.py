@@ -55,5 +55,10 @@ class StructuredOutputs(Body):
     def fields(self) -> list[dict[str, Any]]:
         """One entry for each format that it asks for."""
         schema = None if self.json_ is None else as_text(self.json_)
-        given = {"json_schema": schema, "regex": self.regex, "one_of": self.choice, "json_object": self.json_object or None}
+        given = {
+            "json_schema": schema,
+            "regex": self.regex,
+            "one_of": self.choice,
+            "json_object": self.json_object or None,
+        }
         return [{name: value} for name, value in given.items() if value is not None]

@@ -87,12 +87,16 @@ class Sampling(Body):
         }
 
     def _format(self) -> dict[str, Any]:
-        guided = StructuredOutputs.model_construct(json_=self.guided_json, regex=self.guided_regex, choice=self.guided_choice)
+        guided = StructuredOutputs.model_construct(
+            json_=self.guided_json, regex=self.guided_regex, choice=self.guided_choice
+        )
         formats = [*guided.fields(), *(self.structured_outputs.fields() if self.structured_outputs else ())]
         if self.response_format and (fields := self.response_format.fields("response_format")):
             formats.append(fields)
         if len(formats) > 1:
-            raise InvalidArgumentError("response_format", "with structured_outputs and guided_* may set only one format")
+            raise InvalidArgumentError(
+                "response_format", "with structured_outputs and guided_* may set only one format"
+            )
         return formats[0] if formats else {}
 
 
@@ -104,7 +108,15 @@ class StreamOptions(Body):
 
 
 class Generating(Sampling):
-    inert = "metadata", "prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier", "store", "user"
+    inert = (
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    )
 
     model: str = ""
     stream: bool = False
@@ -136,7 +148,9 @@ class CompletionRequest(Generating):
     def raw_requests(self, can_infill: bool) -> list[RawRequest]:
         candidates = self.n if self.best_of is None else self.best_of
         if not 1 <= self.n <= candidates and self.best_of is not None:
-            raise InvalidArgumentError("best_of", f"must be at least n, which must be at least 1, but they are {candidates} and {self.n}")
+            raise InvalidArgumentError(
+                "best_of", f"must be at least n, which must be at least 1, but they are {candidates} and {self.n}"
+            )
         if candidates > self.n and self.stream:
             raise InvalidArgumentError("best_of", "may be above n only without stream")
         prompts = self.prompts()
@@ -145,7 +159,7 @@ class CompletionRequest(Generating):
             if self.echo or not all(isinstance(prompt, str) for prompt in prompts):
                 raise InvalidArgumentError("suffix", "needs a text prompt, and no echo")
             prompts = [Infill(prompt, self.suffix) for prompt in prompts]
-        fields = self.fields() | {
+        fields: dict[str, Any] = self.fields() | {
             "n": candidates,
             "logprobs": self.logprobs is not None or candidates > self.n,
             "top_logprobs": self.logprobs,
@@ -252,5 +266,9 @@ class ChatRequest(Generating):
             continue_final_message=self.continue_final_message,
             template_variables=as_text(self.chat_template_kwargs),
         )
-        own = {"max_new_tokens": next(iter(limits), None), "logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
+        own: dict[str, Any] = {
+            "max_new_tokens": next(iter(limits), None),
+            "logprobs": self.logprobs,
+            "top_logprobs": self.top_logprobs,
+        }
         return RawRequest(self.model, chat, **self.fields() | own)

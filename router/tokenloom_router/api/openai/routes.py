@@ -58,8 +58,18 @@ async def _get_model(call: Call) -> str:
 
 PROTOCOL = Protocol("OpenAI", _STATUSES, _error_body, shapes.OpenAIError)
 ROUTES = (
-    Route(PROTOCOL, "/v1/completions", "Continue prompts", complete, shapes.Completion, CompletionRequest, shapes.Completion),
-    Route(PROTOCOL, "/v1/chat/completions", "Reply in a chat", chat, shapes.ChatCompletion, ChatRequest, shapes.ChatChunk),
+    Route(
+        PROTOCOL,
+        "/v1/completions",
+        "Continue prompts",
+        complete,
+        shapes.Completion,
+        CompletionRequest,
+        shapes.Completion,
+    ),
+    Route(
+        PROTOCOL, "/v1/chat/completions", "Reply in a chat", chat, shapes.ChatCompletion, ChatRequest, shapes.ChatChunk
+    ),
     Route(PROTOCOL, "/v1/models", "List the model's names and its adapters", _list_models, shapes.Models),
     Route(PROTOCOL, "/v1/models/{model:path}", "Describe one of them", _get_model, shapes.Model),
 )

@@ -41,7 +41,11 @@ class Writer(ABC):
         return choices
 
     async def whole(self) -> str:
-        kept = [(at, one) for at, generation in enumerate(self._generations) for one in self._kept(await generation.choices())]
+        kept = [
+            (at, one)
+            for at, generation in enumerate(self._generations)
+            for one in self._kept(await generation.choices())
+        ]
         # Off the loop: with alternatives, a long reply has a hundred thousand tokens to spell.
         return await asyncio.to_thread(self._chunk, kept, True, True)
 

@@ -24,7 +24,7 @@ class Parameters(Body):
     frequency_penalty: float | None = None
     max_new_tokens: int | None = None
     stop: Texts = []
-    stop_sequences: Texts = Field([], description="An older name for stop.")
+    stop_sequences: Texts = Field(default=[], description="An older name for stop.")
     truncate: int | None = None
     best_of: int = 1
     details: bool = False

@@ -11,7 +11,10 @@ from tokenloom_router.errors import InvalidArgumentError
 from tokenloom_router.generation import Generation
 from tokenloom_router.scheduler.sequence import Finish, Update
 
-_FINISH_REASONS: dict[Finish | None, shapes.FinishReason] = {Finish.LENGTH: "length", Finish.STOP_SEQUENCE: "stop_sequence"}
+_FINISH_REASONS: dict[Finish | None, shapes.FinishReason] = {
+    Finish.LENGTH: "length",
+    Finish.STOP_SEQUENCE: "stop_sequence",
+}
 
 
 async def whole(call: Call, full_text: bool = False) -> str:
@@ -30,7 +33,7 @@ async def whole(call: Call, full_text: bool = False) -> str:
     def details(generation: Generation, updates: list[Update]) -> shapes.SequenceDetails:
         scored, sampled = generations[0].prompt_logprobs, [update for update in updates if update.tokens]
         sequence: shapes.SequenceDetails = {
-            **_ending(generation, updates[-1]),
+            **_ending(generation, updates[-1]),  # type: ignore[typeddict-item]
             "prefill": [{"id": id, "text": vocabulary.text(id), "logprob": logprob} for id, logprob, _ in scored],
             "tokens": [_token(vocabulary, update) for update in sampled],
         }
@@ -42,9 +45,11 @@ async def whole(call: Call, full_text: bool = False) -> str:
         best, *others = candidates
         reply: shapes.Generated = {"generated_text": text(best[1])}
         if given.details or given.decoder_input_details:
-            reply["details"] = {**details(*best)}
+            reply["details"] = {**details(*best)}  # type: ignore[typeddict-item]
             if others:
-                reply["details"]["best_of_sequences"] = [{**details(*one), "generated_text": text(one[1])} for one in others]
+                reply["details"]["best_of_sequences"] = [
+                    {**details(*one), "generated_text": text(one[1])} for one in others
+                ]
         return json.dumps(reply)
 
     return await asyncio.to_thread(encode)

@@ -51,7 +51,9 @@ async def _tokenize(call: Call) -> str:
     def work(prompts: Prompts, validator: Validator) -> str:
         ids = prompts.with_special_tokens(prompts.encode(text)) if special else prompts.encode(text)
         placed = zip(ids, prompts.spans(text, special), strict=True)
-        tokens = (shapes.PlacedToken(id=id, text=text[start:stop], start=start, stop=stop) for id, (start, stop) in placed)
+        tokens = (
+            shapes.PlacedToken(id=id, text=text[start:stop], start=start, stop=stop) for id, (start, stop) in placed
+        )
         return f"[{', '.join(map(json.dumps, tokens))}]"  # One by one, so that the event loop gets the GIL.
 
     return await call.service.with_text(body.parameters.adapter_id, len(text), work)

@@ -1,0 +1,77 @@
+"""`launcher generate` and `launcher chat`: a running server's replies, on standard output."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from loguru import logger
+
+from tokenloom import Client, InvalidRequestError, Stream, TokenloomError, UnavailableError
+from tokenloom_common.errors import FatalError
+
+
+def generate(address: str, prompt: str, **options: Any) -> None:
+    with _connected(address) as client:
+        _show(client.stream(prompt, **options), [])
+        print()
+
+
+def chat(address: str, system: str | None, **options: Any) -> None:
+    """Each line of standard input is a message. A conversation that outgrows the context loses its oldest turns."""
+    with _connected(address) as client:
+        if "chat" not in (info := client.info()).features:
+            raise FatalError(f"{info.model} has no chat template; start the server with --chat-template")
+        if interactive := sys.stdin.isatty():
+            import readline  # noqa: F401  # Gives input() editing and history.
+
+            print(f"Chatting with {info.model}. Ctrl-C stops a reply, /clear starts again, and Ctrl-D ends.")
+        opening = [{"role": "system", "content": system}] if system else []
+        history: list[dict[str, str]] = []
+        for line in _lines("> " if interactive else ""):
+            if line == "/clear":
+                history = []
+                continue
+            question, parts = {"role": "user", "content": line}, list[str]()
+            try:
+                _show(client.chat_stream([*opening, *history, question], truncation_side="left", **options), parts)
+            except KeyboardInterrupt:
+                if not interactive:
+                    raise
+            except InvalidRequestError as error:
+                if not (interactive and error.field == "chat.messages"):
+                    raise
+                logger.error(str(error))
+                continue
+            print()
+            history += [question, {"role": "assistant", "content": "".join(parts)}]
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Client]:
+    try:
+        with Client(address) as client:
+            yield client
+    except UnavailableError as error:
+        raise FatalError(f"no server is ready at {address} (see --address): {error}") from None
+    except TokenloomError as error:
+        raise FatalError(f"{error.code.name}: {error}") from None
+    except ValueError as error:
+        raise FatalError(f"the request cannot be sent: {error}") from None
+
+
+def _lines(prompt: str) -> Iterator[str]:
+    try:
+        while True:
+            if line := input(prompt).strip():
+                yield line
+    except EOFError:
+        print(end="\n" if prompt else "")
+
+
+def _show(stream: Stream, parts: list[str]) -> None:
+    """`parts` holds what was shown, even if it is interrupted."""
+    with stream:
+        for message in stream:
+            parts.append(message.text)
+            print(message.text, end="", flush=True)

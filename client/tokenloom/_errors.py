@@ -1,0 +1,71 @@
+"""From gRPC's statuses to exceptions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+
+class TokenloomError(Exception):
+    """A call failed. `code` is its gRPC status."""
+
+    code: grpc.StatusCode = grpc.StatusCode.UNKNOWN
+
+
+class InvalidRequestError(TokenloomError):
+    """Sending the same request again cannot help. `field` is empty if the whole request was too large."""
+
+    field: str = ""
+
+
+class NotFoundError(TokenloomError):
+    """`model` names nothing that the server has."""
+
+
+class OverloadedError(TokenloomError):
+    """The queue is full. Try again after `retry_after` seconds."""
+
+    retry_after: float = 0
+
+
+class UnavailableError(TokenloomError):
+    """The server cannot be reached, or is starting or stopping."""
+
+
+class DeadlineExceededError(TokenloomError, TimeoutError):
+    """The call's `timeout` passed. The server has stopped work on it."""
+
+
+_KINDS: dict[grpc.StatusCode, type[TokenloomError]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequestError,  # Unless it comes with a time to retry.
+    grpc.StatusCode.NOT_FOUND: NotFoundError,
+    grpc.StatusCode.UNAVAILABLE: UnavailableError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
+}
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as failure:
+        raise _error(failure) from None
+
+
+def _error(failure: Any) -> TokenloomError:
+    trailers = dict(tuple(failure.trailing_metadata() or ()))
+    retry, bad = error_details_pb2.RetryInfo(), error_details_pb2.BadRequest()
+    details = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b"")).details
+    error = _KINDS.get(failure.code(), TokenloomError)(failure.details())
+    if any(detail.Unpack(retry) for detail in details):
+        error = OverloadedError(failure.details())
+        error.retry_after = retry.retry_delay.ToTimedelta().total_seconds()
+    elif isinstance(error, InvalidRequestError) and any(detail.Unpack(bad) for detail in details):
+        error.field = bad.field_violations[0].field
+    error.code = failure.code()
+    return error

@@ -1,0 +1,162 @@
+"""The inputs of Triton's vLLM and TensorRT-LLM backends. Only the second has a `max_tokens` tensor."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from tokenloom_router import checks
+from tokenloom_router.api.http.body import Body, loads
+from tokenloom_router.api.kserve import inference_pb2 as pb
+from tokenloom_router.api.kserve.tensors import read_inputs
+from tokenloom_router.api.openai.bodies import Sampling
+from tokenloom_router.errors import InvalidArgumentError
+from tokenloom_router.request import RawRequest
+
+# What ModelMetadata lists.
+INPUTS = {
+    "text_input": "BYTES",
+    "stream": "BOOL",
+    "sampling_parameters": "BYTES",
+    "exclude_input_in_output": "BOOL",
+}
+OUTPUTS = {
+    "text_output": "BYTES",
+    "finish_reason": "BYTES",
+    "cumulative_logprob": "FP32",
+    "num_input_tokens": "UINT32",
+    "num_output_tokens": "UINT32",
+}
+_LISTS = ("stop_words", "bad_words")
+_MAX_PARAMETERS = 64
+
+
+@dataclass(frozen=True)
+class Inference:
+    raw: RawRequest
+    stream: bool
+    start: str  # What comes before each choice's text.
+    outputs: list[str]
+    body: type[Body]  # Knows the dialect's names for our fields.
+
+
+class _Inputs(Body):
+    text_input: str
+    stream: bool = False
+    exclude_input_in_output: bool | None = None
+
+    @property
+    def start(self) -> str:
+        if self.stream and self.exclude_input_in_output is False:
+            raise InvalidArgumentError("exclude_input_in_output", "cannot be false in a stream")
+        return "" if self.stream or self.exclude_input_in_output else self.text_input
+
+
+class _VllmInputs(_Inputs):
+    sampling_parameters: str | None = None
+    return_finish_reason: bool = False
+    return_cumulative_logprob: bool = False
+    return_num_input_tokens: bool = False
+    return_num_output_tokens: bool = False
+    return_logprobs: Literal[False] = False
+
+
+class _VllmParameters(Sampling):
+    names: ClassVar[dict[str, str]] = Sampling.names | {"prompt": "text_input"}
+
+    max_tokens: int = 16
+    lora_name: str = ""
+
+
+class _TensorRtInputs(_Inputs):
+    names: ClassVar[dict[str, str]] = {
+        "prompt": "text_input",
+        "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_length",
+        "seed": "random_seed",
+        "stop": "stop_words",
+        "stop_token_ids": "end_id",
+    }
+    inert = "length_penalty", "pad_id"  # The first only ranks beams.
+
+    max_tokens: int
+    min_length: int | None = None
+    temperature: float | None = None
+    top_k: int = 0
+    top_p: float = 0
+    random_seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    stop_words: list[str] = []
+    bad_words: list[str] = []
+    end_id: int = -1
+    beam_width: Literal[1] = 1
+
+    def raw_request(self, model: str) -> RawRequest:
+        return RawRequest(
+            model,
+            self.text_input,
+            max_new_tokens=self.max_tokens,
+            min_new_tokens=self.min_length,
+            # Here 0 turns a filter off, and with both off a request is greedy.
+            do_sample=self.top_k > 1 or self.top_p > 0,
+            temperature=self.temperature,
+            top_k=self.top_k,
+            top_p=self.top_p or None,
+            seed=self.random_seed,
+            repetition_penalty=self.repetition_penalty,
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            # Its callers send one empty word to mean none.
+            stop=[word for word in self.stop_words if word],
+            bad_words=[word for word in self.bad_words if word],
+            stop_token_ids=[] if self.end_id == -1 else [self.end_id],
+        )
+
+
+def is_stop(request: pb.ModelInferRequest) -> bool:
+    return any(tensor.name == "stop" for tensor in request.inputs) and read_inputs(request)["stop"] == [True]
+
+
+def parse(request: pb.ModelInferRequest) -> Inference:
+    inputs = {
+        name: values if name in _LISTS else _single(name, values) for name, values in read_inputs(request).items()
+    }
+    if inputs.get("stop") is False:
+        del inputs["stop"]
+    checks.at_most("parameters", request.parameters, _MAX_PARAMETERS)
+    checks.at_most("outputs", request.outputs, len(OUTPUTS))
+    parameters = {
+        name: value
+        for name, parameter in request.parameters.items()
+        for _, value in parameter.ListFields()
+        if not name.startswith("triton_") and name not in ("priority", "timeout", "sequence_id")
+    }
+    outputs = [output.name for output in request.outputs]
+    for name in outputs:
+        checks.one_of("outputs", name, OUTPUTS)
+
+    if "max_tokens" in inputs:
+        given = _TensorRtInputs.parse(parameters | inputs)
+        raw = given.raw_request(request.model_name)
+        return Inference(raw, given.stream, given.start, outputs or ["text_output"], _TensorRtInputs)
+
+    # Triton's HTTP front end, and so its users, may give `stream` as a parameter.
+    vllm = _VllmInputs.parse({"stream": parameters.pop("stream", None)} | inputs)
+    field = "sampling_parameters"
+    sampling = _VllmParameters.parse(
+        loads(vllm.sampling_parameters, field) if vllm.sampling_parameters else parameters, field
+    )
+    outputs = outputs or [name for name in OUTPUTS if getattr(vllm, f"return_{name}", True)]
+    raw = RawRequest(
+        sampling.lora_name or request.model_name,
+        vllm.text_input,
+        logprobs="cumulative_logprob" in outputs,
+        **sampling.fields(),
+    )
+    return Inference(raw, vllm.stream, vllm.start, outputs, _VllmParameters)
+
+
+def _single(name: str, values: list[Any]) -> Any:
+    if len(values) != 1:
+        raise InvalidArgumentError(name, f"must have one element, but has {len(values)}")
+    return values[0]

@@ -1,0 +1,52 @@
+"""inference.GRPCInferenceService."""
+
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+
+from tokenloom_router.api.grpc_errors import Context, serving
+from tokenloom_router.api.kserve import dialects, replies
+from tokenloom_router.api.kserve import inference_pb2 as pb
+from tokenloom_router.api.kserve import inference_pb2_grpc as pb_grpc
+from tokenloom_router.api.kserve.stream import InferenceStream
+from tokenloom_router.errors import RequestError
+from tokenloom_router.service import Gate
+
+
+class Inference(pb_grpc.GRPCInferenceServiceServicer):
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+
+    async def ServerLive(self, request: pb.ServerLiveRequest, context: Context) -> pb.ServerLiveResponse:
+        return pb.ServerLiveResponse(live=True)
+
+    async def ServerReady(self, request: pb.ServerReadyRequest, context: Context) -> pb.ServerReadyResponse:
+        return pb.ServerReadyResponse(ready=self._gate.ready is not None)
+
+    async def ServerMetadata(self, request: pb.ServerMetadataRequest, context: Context) -> pb.ServerMetadataResponse:
+        return pb.ServerMetadataResponse(name="tokenloom", version=version("tokenloom-server"))
+
+    async def ModelReady(self, request: pb.ModelReadyRequest, context: Context) -> pb.ModelReadyResponse:
+        try:
+            replies.check_model(self._gate.service, request.name, request.version)
+        except RequestError:
+            return pb.ModelReadyResponse(ready=False)
+        return pb.ModelReadyResponse(ready=True)
+
+    async def ModelMetadata(self, request: pb.ModelMetadataRequest, context: Context) -> pb.ModelMetadataResponse:
+        async with serving(self._gate, context) as service:
+            replies.check_model(service, request.name, request.version)
+            return pb.ModelMetadataResponse(
+                name=request.name,
+                versions=[replies.VERSION],
+                platform="tokenloom",
+                inputs=[pb.Tensor(name=name, datatype=kind, shape=[1]) for name, kind in dialects.INPUTS.items()],
+                outputs=[pb.Tensor(name=name, datatype=kind, shape=[-1]) for name, kind in dialects.OUTPUTS.items()],
+            )
+
+    async def ModelInfer(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
+        async with serving(self._gate, context) as service:
+            return await replies.infer(service, request, None)
+
+    async def ModelStreamInfer(self, requests: AsyncIterator[pb.ModelInferRequest], context: Context) -> None:
+        async with serving(self._gate, context) as service:
+            await InferenceStream(self._gate, context).run(requests, service.deployment.limits.max_concurrent_requests)
