@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # Stubs refuse a protobuf older than the one that made them, so this is the oldest generator supported.
 GRPCIO_TOOLS := grpcio-tools==1.66.2
 BUF := npx --yes @bufbuild/buf@1.66.0
@@ -19,7 +19,12 @@ install: .venv/.installed
 serve: install
 	MODEL_ID="$${MODEL_ID:-HuggingFaceTB/SmolLM2-135M-Instruct}" exec $(BIN)/launcher serve $(ARGS)
 
-test: install
+build/clients/.installed: tests/clients/requirements.txt $(wildcard client/tokenloom/*.py client/tokenloom/v1/*.py)
+	$(PYTHON) -m venv build/clients
+	build/clients/bin/python -m pip install --quiet --no-compile --requirement $< ./client
+	touch $@
+
+test: install build/clients/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install

@@ -10,10 +10,9 @@ cd "$work"
 
 "$python" -m venv server
 server/bin/pip wheel --quiet --no-deps --wheel-dir dist "git+file://$checkout"
-server/bin/pip install --quiet --constraint "$checkout/constraints.txt" dist/*.whl
+server/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt" dist/*.whl
 "$python" -m venv client
 client/bin/pip install --quiet "git+file://$checkout#subdirectory=client" 'protobuf<6'
-client/bin/python -c 'import tokenloom.v1.generation_pb2_grpc'
 
 server/bin/launcher serve --model-id HuggingFaceTB/SmolLM2-135M-Instruct --port 0 --grpc-port 0 2>log &
 until address=$(grep -soP 'Ready: gRPC on \K[^,]+' log); do
@@ -21,3 +20,4 @@ until address=$(grep -soP 'Ready: gRPC on \K[^,]+' log); do
   sleep 0.2
 done
 server/bin/launcher generate "The capital of France is" --max-new-tokens 2 --address "$address" | grep Paris
+client/bin/python -c "import tokenloom; print(tokenloom.Client('$address').generate('1, 2, 3,', max_new_tokens=2).text)" | grep 4

@@ -48,6 +48,13 @@ BART = {
 }
 SIZES = {"gpt2": GPT2_SIZES, "gpt_bigcode": GPT2_SIZES, "bloom": BLOOM, "gpt_neox": NEOX, "t5": T5, "bart": BART}
 BOS, EOS = 1, 2
+INFILL_TOKENS = ["<fim_prefix>", "<fim_suffix>", "<fim_middle>"]
+CHAT_TEMPLATE = (
+    "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}"
+    "{% for message in messages %}<s>{{ message.role }}: {{ message.content }}"
+    "{% for call in message.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant: {% endif %}"
+)
 
 
 def sentencepiece_tokenizer():
@@ -90,6 +97,8 @@ def save(model, folder, **options):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=sentencepiece_tokenizer(), bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     )
+    tokenizer.add_tokens(INFILL_TOKENS, special_tokens=True)
+    tokenizer.chat_template = CHAT_TEMPLATE
     tokenizer.save_pretrained(folder)
     return folder
 

@@ -5,7 +5,7 @@ import random
 
 import torch
 
-from servers import PATIENCE, bits, request
+from servers import PATIENCE, bits, chat, request
 from tokenloom.v1 import generation_pb2 as pb
 
 PROMPT = torch.randint(3, 300, (300,), generator=torch.Generator().manual_seed(0)).tolist()
@@ -47,9 +47,17 @@ def served(server, prompt, max_new_tokens=0):
 
 
 def probes(server, adapter):
-    scorable = server.info().limits.max_prompt_logprobs_tokens > 0
+    info = server.info()
+    scorable = info.limits.max_prompt_logprobs_tokens > 0
     ids = random.Random(0).choices(range(3, 300), k=270)
     common = {"top_logprobs": 3, "ignore_eos": True, "seed": 7, "model": adapter}
+    sampled = {"max_new_tokens": 12, "temperature": 1, **common}
+    schema = '{"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}, "required": ["a", "b"]}'
+    calling = chat("Hi", tools=[{"name": "f", "parameters": schema}], tool_name="f")
+    by_feature = {
+        "chat": request(calling, **sampled | {"max_new_tokens": 30}),
+        "infill": request(pb.Infill(prefix="a b", suffix="c"), regex="[a-z ]+", **sampled),
+    }
     return [
         request(ids, max_new_tokens=6, **common),
         request(ids[:45], max_new_tokens=6, prompt_logprobs=scorable, **common),
@@ -69,6 +77,8 @@ def probes(server, adapter):
             stop_token_ids=[41],
             **common,
         ),
+        request(ids[:5], json_schema=schema, n=2, **sampled),
+        *(probe for feature, probe in by_feature.items() if feature in info.features),
     ]
 
 

@@ -32,9 +32,19 @@ def eventually(condition, seconds=PATIENCE):
     return value
 
 
-def launcher(*arguments, env=None):
+def launcher(*arguments, env=None, input=None):
     command = [LAUNCHER, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}))
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}), input=input
+    )
+
+
+def in_clients_environment(program, *arguments, cwd=None):
+    """`make test` builds it."""
+    command = [Path(__file__).parents[1] / "build/clients/bin" / program, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=cwd)
+    assert result.returncode == 0, result.stdout[-5000:] + result.stderr[-5000:]
+    return result.stdout
 
 
 def refusal(call, *arguments, **keywords):
@@ -44,9 +54,14 @@ def refusal(call, *arguments, **keywords):
 
 
 def request(prompt="", **fields):
-    if isinstance(prompt, str):
-        return pb.GenerateRequest(prompt=prompt, **fields)
-    return pb.GenerateRequest(prompt_token_ids=pb.TokenIds(ids=prompt), **fields)
+    field = {str: "prompt", pb.Chat: "chat", pb.Infill: "infill"}.get(type(prompt))
+    return pb.GenerateRequest(**({field: prompt} if field else {"prompt_token_ids": {"ids": prompt}}), **fields)
+
+
+def chat(*contents, system=None, **fields):
+    """The user and the assistant take turns."""
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(contents)]
+    return pb.Chat(messages=[*([{"role": "system", "content": system}] if system else []), *messages], **fields)
 
 
 def is_alive(process):
@@ -132,6 +147,11 @@ class Server:
 
     def stream(self, prompt="", **fields):
         return self.stub.GenerateStream(request(prompt, **fields), timeout=PATIENCE)
+
+    def prompt_ids(self, prompt, **fields):
+        """What the model is given."""
+        response = self.generate(prompt, prompt_logprobs=True, **{"max_new_tokens": 0} | fields)
+        return [token.id for token in response.prompt_logprobs]
 
     def info(self):
         return self.stub.Info(pb.InfoRequest(), timeout=PATIENCE)

@@ -11,9 +11,11 @@ from grpc_status import rpc_status
 
 import checkpoints
 import fake_shard
+import kserve
 from servers import PATIENCE, request
+from tokenloom import AsyncClient
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
-from tokenloom_common.config import Deployment, Limits, Listen, TextSetup
+from tokenloom_common.config import ChatTemplate, Deployment, Limits, Listen, TextSetup
 from tokenloom_router.adapters import Adapters
 from tokenloom_router.engine import Engine
 from tokenloom_router.listeners import Listeners
@@ -32,7 +34,8 @@ class Router:
         self.unpaused.set()
         self.engine = Engine(self.scheduler, self._run_step)
         self.listeners = Listeners(Listen("127.0.0.1", 0, 0, 1 << 20, max_connection_age))
-        text = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, 1, (), {}, ())
+        template = ChatTemplate(checkpoints.CHAT_TEMPLATE, checkpoints.CHAT_TEMPLATE, {})
+        text = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, 1, (), {}, (), (), template)
         limits = Limits(ENDLESS - 1, ENDLESS, 64, ENDLESS, places, ENDLESS - 1, ENDLESS - 1)
         deployment = Deployment("fake", "", "fake", "float32", "cpu", 1, "native", "", False, "", "", 1, limits, text)
         self.service = Service(deployment, self.engine, Adapters(self.engine, launcher=None))
@@ -46,12 +49,10 @@ class Router:
     def stub(self, *options):
         return pb_grpc.TextGenerationStub(grpc.aio.insecure_channel(self.listeners.bound.grpc_address, options))
 
-    async def post(self, **body):
+    async def post(self, path="/v1/completions", **body):
         reader, writer = await asyncio.open_connection(*self.listeners.bound.http_address.split(":"))
         content = json.dumps(body)
-        writer.write(
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
-        )
+        writer.write(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
         return reader, writer
 
 
@@ -77,10 +78,34 @@ async def until(condition):
 
 async def abandon(router, stub, way, prompt, leave):
     """Start an endless request, and leave it in one of the ways that callers do."""
-    if way.startswith("http"):
-        _, writer = await router.post(prompt=prompt, max_tokens=ENDLESS - 100, stream=way == "http stream")
+    text, address = "A" * len(prompt), router.listeners.bound.grpc_address
+    if way.startswith("/"):
+        path, *stream = way.split()
+        bodies = {
+            "/": {"inputs": text},
+            "/v1/completions": {"prompt": prompt, "max_tokens": ENDLESS - 100},
+            "/v1/chat/completions": {"messages": [{"role": "user", "content": text}]},
+        }
+        _, writer = await router.post(path, stream=bool(stream), **bodies[path])
         await leave()
         writer.close()
+    elif way.startswith("kserve"):
+        triton = kserve.Stub(grpc.aio.insecure_channel(address))
+        endless = kserve.infer(text_input=text, max_tokens=ENDLESS - 100, stream=way != "kserve")
+        call = triton.ModelInfer(endless) if way == "kserve" else triton.ModelStreamInfer()
+        if way != "kserve":
+            await call.write(endless)
+        await leave()
+        if way == "kserve stop":
+            await call.write(kserve.infer(stop=True))
+            while not kserve.is_final((await call.read()).infer_response):
+                pass
+            await call.done_writing()
+            assert await call.code() == grpc.StatusCode.OK
+        call.cancel()
+    elif way == "client":
+        async with AsyncClient(address).stream(prompt):
+            await leave()
     elif way == "deadline":
         call = stub.Generate(request(prompt), timeout=0.2)
         await leave()
@@ -91,7 +116,8 @@ async def abandon(router, stub, way, prompt, leave):
         call.cancel()
 
 
-WAYS = ["unary", "stream", "deadline", "http", "http stream"]
+WAYS = ["unary", "stream", "deadline", "client", "kserve", "kserve stream", "kserve stop"]
+WAYS += [path + stream for path in ("/", "/v1/completions", "/v1/chat/completions") for stream in ("", " stream")]
 
 
 def test_200_requests_cancelled_at_random_moments_leave_nothing_behind():

@@ -1,4 +1,4 @@
-"""GET /health and POST /v1/completions."""
+"""OpenAI's routes, and what all HTTP routes share."""
 
 import json
 import socket
@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from servers import eventually
+from servers import Server, eventually
 
 
 def events(server, **body):
@@ -121,14 +121,14 @@ def test_what_clients_really_send_is_accepted(tiny):
         ({"prompt": ["a"] * 129}, "prompt"),
         ({"temperature": float("nan")}, "temperature"),
         ({"logprobs": 99}, "logprobs"),
-        ({"logit_bias": {"the": 1}}, "logit_bias"),
+        ({"logit_bias": {"the": 1}}, "logit_bias.the"),
         ({"seed": 2**64}, "seed"),
         ({"n": 10**400}, "n"),
         ({"top_k": -(10**400)}, "top_k"),
-        ({"suffix": "x"}, "suffix"),
+        ({"suffix": "x", "echo": True}, "suffix"),
         ({"\ud800": 1}, "\\ud800"),
         ({"max_new_tokens": 3}, "max_new_tokens"),
-        ({"best_of": 3}, "best_of"),
+        ({"best_of": 2, "n": 3}, "best_of"),
         ({"prompt": [5] * 100, "echo": True, "logprobs": 20, "n": 7}, "n"),
     ],
     ids=lambda value: ascii(value)[:40],
@@ -159,7 +159,57 @@ def test_a_bad_body_gets_an_error_in_openais_shape(tiny, content, status):
     assert response.json()["error"]["message"]
 
 
-def test_an_unknown_route_names_the_known_ones(tiny):
-    response = tiny.http.get("/v2/completions")
+def test_an_unknown_route_says_where_the_routes_are(tiny):
+    response = tiny.http.get("/v1/embeddings")
     assert response.status_code == 404
-    assert "POST /v1/completions" in response.json()["error"]["message"]
+    assert "/docs" in response.json()["error"]["message"]
+    assert "/openapi.json" in tiny.http.get("/docs").text
+
+
+def test_best_of_keeps_the_likeliest(tiny):
+    body = {"prompt": "a", "seed": 3, "logprobs": 0, "ignore_eos": True}
+    ranked = sorted(
+        tiny.complete(n=4, **body).json()["choices"], key=lambda one: -sum(one["logprobs"]["token_logprobs"])
+    )
+    reply = tiny.complete(best_of=4, n=2, **body).json()
+    assert [choice["text"] for choice in reply["choices"]] == [choice["text"] for choice in ranked[:2]]
+    assert reply["usage"]["completion_tokens"] == 64
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"content": "a"}]}, "messages[0].role"),
+        ({"messages": [{"role": "robot"}]}, "messages[0].role"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]},
+            "messages[0].content[0].image_url",
+        ),
+        ({"tools": [{"function": {"name": "a b"}}]}, "tools[0].function.name"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "any"}, "tool_choice"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "response_format"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_bad_chat_field_is_a_400_that_names_it(tiny, body, param):
+    response = tiny.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": "a"}]} | body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_browsers_are_let_in_only_by_the_flag(tiny, tiny_folder):
+    def allowed(server, origin):
+        headers = {"origin": origin, "access-control-request-method": "POST"}
+        return server.http.options("/generate", headers=headers).headers.get("access-control-allow-origin")
+
+    assert allowed(tiny, "https://a.example") is None
+    with Server(tiny_folder, "--cors-allow-origin", "https://A.example/", "--served-model-name", "x,y") as server:
+        assert allowed(server, "https://a.example") == "https://a.example"
+        assert allowed(server, "https://b.example") is None
+        assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == ["x", "y", str(tiny_folder)]
+        assert server.complete(model="y", prompt="a").json()["model"] == "x"
