@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraint
 GRPCIO_TOOLS := grpcio-tools==1.66.2
 BUF := npx --yes @bufbuild/buf@1.66.0
 
-.PHONY: install serve test lint stubs check-proto proto-baseline check-install
+.PHONY: install serve test test-all lint stubs check-proto proto-baseline check-install
 
 install: .venv/.installed
 
@@ -24,8 +24,9 @@ build/clients/.installed: tests/clients/requirements.txt $(wildcard client/token
 	build/clients/bin/python -m pip install --quiet --no-compile --requirement $< ./client
 	touch $@
 
-test: install build/clients/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+test: SELECTION := -m 'not extended'
+test test-all: install build/clients/.installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SELECTION) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -52,5 +53,5 @@ check-proto: build/protoc/.installed
 proto-baseline: check-proto
 	$(BUF) build proto --path proto/tokenloom/v1 --exclude-source-info --output proto/baseline.binpb
 
-check-install: install
-	tests/check_install.sh $(BIN)/python
+check-install:
+	tests/check_install.sh $(PYTHON)

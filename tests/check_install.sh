@@ -2,7 +2,7 @@
 # Builds a wheel from the last commit's git URL, installs it in a new environment outside the checkout, and has
 # it serve a request. Then installs the client alone, beside an old protobuf: check_install.sh PYTHON
 set -euo pipefail
-python=$(realpath --no-symlinks "$1")
+python=$("$1" -c 'import sys; print(sys.executable)')
 checkout=$PWD
 work=$(mktemp -d)
 trap 'jobs -p | xargs -r kill; wait; rm -rf "$work"' EXIT

@@ -62,7 +62,8 @@ def test_a_model_without_a_template_names_the_flag(tiny_copy):
 
 
 def test_a_template_file_overrides_the_models_and_runs_in_the_sandbox(tiny_folder, tiny, tmp_path):
-    source = "{% if escape %}{{ messages.__class__.__mro__ }}{% endif %}\n{{ bos_token }}a\n{{ messages[0].content }}{{ end }}\n"
+    source = "{% if escape %}{{ messages.__class__.__mro__ }}{% endif %}\n"
+    source += "{{ bos_token }}a\n{{ messages[0].content }}{{ end }}\n"
     (path := tmp_path / "saved on Windows.jinja").write_text(source, encoding="utf-8-sig", newline="\r\n")
     with Server(tiny_folder, "--chat-template", path) as server:
         ids = server.prompt_ids(chat("b", template_variables='{"end": "c"}'))

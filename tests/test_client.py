@@ -104,9 +104,9 @@ def test_a_cancel_from_elsewhere_ends_the_iteration(smol):
 
 def test_the_options_are_the_requests_fields_and_both_clients_take_the_same():
     inputs = {field.name for field in pb.GenerateRequest.DESCRIPTOR.oneofs_by_name["input"].fields}
-    assert set(Options.__annotations__) == pb.GenerateRequest.DESCRIPTOR.fields_by_name.keys() - inputs
+    assert set(Options.__annotations__) == set(pb.GenerateRequest.DESCRIPTOR.fields_by_name) - inputs
     extra = tokenloom.ChatOptions.__annotations__.keys() - Options.__annotations__
-    assert extra == pb.Chat.DESCRIPTOR.fields_by_name.keys() - {"messages"}
+    assert extra == set(pb.Chat.DESCRIPTOR.fields_by_name) - {"messages"}
 
     def methods(kind):
         return {name: inspect.signature(method).parameters for name, method in vars(kind).items() if name[0] != "_"}

@@ -31,9 +31,12 @@ SETUPS = {
     **{f"{count} shards": ["--num-shard", count] for count in (2, 3, 4)},
     **{f"{count} shards over gloo": ["--num-shard", count, "--no-shared-memory"] for count in (2, 3, 4)},
 }
+EXTENDED = "3 shards over gloo", "4 shards over gloo"  # A step over gloo is slow with more ranks than cores.
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize(
+    "setup", [pytest.param(name, marks=pytest.mark.extended) if name in EXTENDED else name for name in SETUPS]
+)
 def test_a_real_model_among_32_others(setup, undisturbed):
     with Server(SMOL, *SETUPS[setup]) as server:
         assert_same(in_a_crowd(server), undisturbed)

@@ -46,8 +46,9 @@ OPTIONS = {
 }
 
 
+@pytest.mark.parametrize("shards", [pytest.param(2, marks=pytest.mark.extended), 3])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_is_accurate_and_exact_on_any_shards(family, tmp_path, record_property):
+def test_a_family_is_accurate_and_exact_on_any_shards(family, shards, tmp_path, record_property):
     model = checkpoints.random_model(family, **OPTIONS[family])
     folder = checkpoints.save(model, tmp_path, max_shard_size="200KB")
     with Server(folder) as server:
@@ -55,9 +56,9 @@ def test_a_family_is_accurate_and_exact_on_any_shards(family, tmp_path, record_p
         expected = alone(server)
         assert server.info().sliding_window == (37 if family in ("mistral", "phi3", "starcoder2") else 0)
     pool = 320 if model.config.is_encoder_decoder else 288
-    for flags in ["--num-shard", 2, "--no-shared-memory"], ["--num-shard", 3, "--max-batch-total-tokens", pool]:
-        with Server(folder, "--max-batch-prefill-tokens", 29, *flags) as server:
-            assert_same(in_a_crowd(server), expected)
+    flags = ["--no-shared-memory"] if shards == 2 else ["--max-batch-total-tokens", pool]
+    with Server(folder, "--num-shard", shards, "--max-batch-prefill-tokens", 29, *flags) as server:
+        assert_same(in_a_crowd(server), expected)
 
 
 TORCH = ["--backend", "torch"]

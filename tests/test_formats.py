@@ -75,9 +75,10 @@ def test_one_of_gives_each_text_and_no_other(tiny):
 
 
 def test_json_object(smol):
-    (choice,) = smol.generate(chat("Give a name in JSON."), json_object=True, max_new_tokens=100).choices
-    assert isinstance(json.loads(choice.text), dict)
-    assert choice.finish_reason == pb.FINISH_REASON_FORMAT_COMPLETE
+    response = smol.generate(chat("Give a name."), json_object=True, max_new_tokens=60, n=8, temperature=1, seed=0)
+    whole = [choice for choice in response.choices if choice.finish_reason != pb.FINISH_REASON_LENGTH]
+    assert {type(json.loads(choice.text)) for choice in whole} == {dict}
+    assert {choice.finish_reason for choice in whole} == {pb.FINISH_REASON_FORMAT_COMPLETE}
 
 
 def nested(depth):

@@ -17,5 +17,6 @@ def test_a_client(smol, script):
 def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(tiny, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     flags = "--checks", checks, "--phases", "fuzzing", "--max-examples", 40, "--seed", 0, "--no-shrink"
+    flags += "--suppress-health-check", "all"  # They judge how easily it draws bodies, not the server.
     output = in_clients_environment("schemathesis", "run", f"{tiny.url}/openapi.json", *flags, cwd=tmp_path)
     assert "Tested: 12" in output

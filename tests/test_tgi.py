@@ -18,15 +18,14 @@ def events(response):
 
 def test_an_editor_plug_in_reads_its_text_from_the_tokens(smol):
     sent = {"max_new_tokens": 20, "temperature": 0.2, "repetition_penalty": 1.1, "top_p": 1, "do_sample": True}
-    *middle, last = stream = events(post(smol, "/generate_stream", "Grüße 😀😀", stop=["\n", "."], seed=1, **sent))
+    prompt, sent = "Grüße 😀😀 and then", sent | {"stop": ["\n", "."], "seed": 1}
+    *middle, last = stream = events(post(smol, "/generate_stream", prompt, **sent))
     assert [event["index"] for event in stream] == list(range(1, len(stream) + 1))
     assert {(event["generated_text"], event["details"]) for event in middle} == {(None, None)}
     assert (
         "".join(event["token"]["text"] for event in stream if not event["token"]["special"]) == last["generated_text"]
     )
-    assert (
-        last["generated_text"] == smol.generate("Grüße 😀😀", stop=["\n", "."], include_stop=True, seed=1, **sent).text
-    )
+    assert last["generated_text"] == smol.generate(prompt, include_stop=True, **sent).text
     assert (last["details"]["generated_tokens"], last["details"]["seed"]) == (len(stream), 1)
 
 

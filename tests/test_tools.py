@@ -1,5 +1,6 @@
 """Tool calls, in a template's own convention (tiny) and in ours (smol)."""
 
+import itertools
 import json
 
 import jsonschema
@@ -51,7 +52,7 @@ def test_a_model_that_chooses_to_call_is_understood(tmp_path):
     vocabulary = {text: id for text, id in spec["model"]["vocab"].items() if id not in ids[1:-1]}
     vocabulary |= {piece.replace(" ", "Ġ"): id for piece, id in zip(pieces[1:-1], ids[1:-1], strict=True)}
     spec["model"] |= {"vocab": vocabulary, "merges": spec["model"]["merges"][:1000]}
-    folder = checkpoints.save_scripted(tmp_path, dict(zip(ids, ids[1:], strict=False)))
+    folder = checkpoints.save_scripted(tmp_path, dict(itertools.pairwise(ids)))
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     (folder / "chat_template.jinja").write_text(checkpoints.CHAT_TEMPLATE)
     with Server(folder) as server:

@@ -9,11 +9,11 @@ import pytest
 client = openai.OpenAI(base_url=f"{sys.argv[1]}/v1", api_key="unused")
 (model,) = (one.id for one in client.models.list())
 assert client.models.retrieve(model).id == model
-common = {"model": model, "temperature": 0}
+common = {"model": model, "temperature": 0, "seed": 1}
 
-prompts = ["The capital of France is", "The capital of Italy is"]
+prompts = ["The capital of France is", "The capital of Spain is"]
 reply = client.completions.create(prompt=prompts, max_tokens=1, **common)
-assert [choice.text for choice in reply.choices] == [" Paris", " Rome"]
+assert [choice.text for choice in reply.choices] == [" Paris", " Madrid"]
 assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (10, 2)
 chunks = client.completions.create(prompt=prompts[0], stop=".", stream=True, **common)
 assert "".join(chunk.choices[0].text for chunk in chunks) == " Paris"

@@ -19,8 +19,8 @@ def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
     )
 
     def content(json: Any, event: Any = None) -> Json:
-        media = {"application/json": json, "text/event-stream": event}
-        return {name: {"schema": schemas[kind, "validation"]} for name, kind in media.items() if kind}
+        whole = {"application/json": {"schema": schemas[json, "validation"]}} if json else {}
+        return whole | ({"text/event-stream": {"schema": _event(schemas[event, "validation"])}} if event else {})
 
     ready = {"200": {"description": "Ready"}, "503": {"description": "Starting or stopping"}}
     paths = {path: {"get": {"tags": ["Probes"], "summary": "Readiness", "responses": ready}} for path in probes}
@@ -44,3 +44,9 @@ def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
         "paths": paths,
         "components": {"schemas": shared["$defs"]},
     }
+
+
+def _event(schema: Json) -> Json:
+    """One server-sent event. Its data is JSON, but for the mark that ends OpenAI's streams."""
+    data = {"type": "string", "contentMediaType": "application/json", "contentSchema": schema}
+    return {"type": "object", "required": ["data"], "properties": {"data": {"anyOf": [data, {"const": "[DONE]"}]}}}

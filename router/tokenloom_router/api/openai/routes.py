@@ -65,10 +65,16 @@ ROUTES = (
         complete,
         shapes.Completion,
         CompletionRequest,
-        shapes.Completion,
+        shapes.Completion | shapes.OpenAIError,
     ),
     Route(
-        PROTOCOL, "/v1/chat/completions", "Reply in a chat", chat, shapes.ChatCompletion, ChatRequest, shapes.ChatChunk
+        PROTOCOL,
+        "/v1/chat/completions",
+        "Reply in a chat",
+        chat,
+        shapes.ChatCompletion,
+        ChatRequest,
+        shapes.ChatChunk | shapes.OpenAIError,
     ),
     Route(PROTOCOL, "/v1/models", "List the model's names and its adapters", _list_models, shapes.Models),
     Route(PROTOCOL, "/v1/models/{model:path}", "Describe one of them", _get_model, shapes.Model),
