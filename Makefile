@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Stubs refuse a protobuf older than the one that made them, so this is the oldest generator supported.
 GRPCIO_TOOLS := grpcio-tools==1.66.2
 BUF := npx --yes @bufbuild/buf@1.66.0
+
+# Without cached bytecode, each of the tests' hundreds of servers would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install serve test test-all lint stubs check-proto proto-baseline check-install
 
