@@ -229,3 +229,8 @@ def test_a_faulty_adapter_at_the_start_ends_the_server(tiny_folder, lora):
     message = Server(tiny_folder, env={"LORA_ADAPTERS": f" mine = {lora},"}).failure()
     assert "'mine'" in message
     assert "use_dora" in message
+
+
+def test_an_adapter_given_as_the_model_names_the_flag(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert "--lora-adapters" in Server(tmp_path).failure()

@@ -1,12 +1,17 @@
 """Conversations, against transformers' own rendering."""
 
+import re
+
 import grpc
 import pytest
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 
 from checkpoints import BOS, EOS
 from servers import SMOL, Server, chat, launcher, refusal
 from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_router.inputs.controls import _Spellings
 
 TURNS = [f"message {'abcdefghi'[at]} " + "word " * 8 for at in range(9)]
 
@@ -85,3 +90,9 @@ def test_the_terminal_chat_remembers_until_it_is_cleared(smol):
     result = launcher("chat", *flags, input="I am Ada.\r\n\nWho am I?\n/clear\nWho am I?")
     first = reply("I am Ada.")
     assert result.stdout == f"{first}\n{reply('I am Ada.', first, 'Who am I?')}\n{reply('Who am I?')}\n"
+
+
+@given(st.lists(st.text("<a|.", min_size=1, max_size=4), min_size=1, unique=True), st.text("<a|.", max_size=12))
+def test_the_search_for_control_tokens_finds_the_longest_at_each_place(spellings, text):
+    plain = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True)))
+    assert _Spellings(spellings).whole.findall(text) == re.findall(plain, text)

@@ -58,6 +58,12 @@ def test_python_values_are_converted(call):
     assert (made.name, made.arguments.replace(" ", "")) == ("f", '{"a":1}')
     with pytest.raises(TypeError, match="max_tokens"):
         call("generate", "a", max_tokens=1)
+    with pytest.raises(TypeError, match="generate_batch"):
+        call("generate", ["a", "b"])
+    with pytest.raises(TypeError, match="model_json_schema"):
+        call("generate", "a", json_schema=dict)
+    with pytest.raises(ValueError, match="host:port"):
+        Client("http://127.0.0.1:3000")
     with pytest.raises(ValueError, match="only one of"):
         call("generate", "a", regex="a", json_object=True)
 

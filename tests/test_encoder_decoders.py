@@ -64,6 +64,7 @@ def test_what_an_encoder_cannot_do_is_refused(flan):
         ({"prompt": "a", "prompt_logprobs": True}, "prompt_logprobs cannot cover the prompt"),
         ({"prompt": [5] * 513}, "at most 512 tokens"),
         ({"prompt": "a", "max_new_tokens": 512}, "from 0 to 511"),
+        ({"prompt": "a", "json_object": True}, "json_object needs text that the model's vocabulary cannot spell"),
     ]:
         error = refusal(flan.generate, **fields)
         assert error.code() == grpc.StatusCode.INVALID_ARGUMENT

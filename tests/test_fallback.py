@@ -75,6 +75,12 @@ def test_an_encoder_is_no_language_model(tmp_path):
     assert "no causal language model" in Server(checkpoints.save(model, tmp_path)).failure()
 
 
+def test_a_model_whose_sequences_would_mix_is_refused(tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "lru_width": 32}
+    model = checkpoints.random_model("recurrent_gemma", sizes | {"vocab_size": 401, "intermediate_size": 64})
+    assert "requests would mix" in Server(checkpoints.save(model, tmp_path)).failure()
+
+
 def test_a_missing_parameter_is_named(tiny_copy):
     edit_json(tiny_copy / "config.json", num_hidden_layers=3)
     assert "lacks the parameter model.layers.2." in Server(tiny_copy, "--backend", "transformers").failure()

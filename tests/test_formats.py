@@ -1,7 +1,9 @@
 """Structured output, against independent validators."""
 
+import asyncio
 import json
 import re
+import threading
 
 import grpc
 import jsonschema
@@ -9,6 +11,10 @@ import pytest
 
 from servers import bits, chat, refusal, request
 from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_router.errors import InvalidArgumentError
+from tokenloom_router.formats.compiler import Compiler
+from tokenloom_router.formats.masks import BUDGET_SECONDS, compute_masks
+from tokenloom_router.formats.matcher import Format
 
 
 def record(**properties):
@@ -98,6 +104,10 @@ BAD = {
     "deep through references": ({"json_schema": json.dumps(CHAIN | {"$ref": "#/$defs/d0"})}, "json_schema"),
     "a broken regex": ({"regex": "(a"}, "regex cannot be enforced"),
     "a look-ahead": ({"regex": "(?=a)b"}, "regex cannot be enforced"),
+    "every token banned": (
+        {"regex": "é", "bad_words": ["é"], "min_new_tokens": 1, "stop_token_ids": [3 + 0xC3]},
+        "leaves no token",
+    ),
     "no texts": ({"one_of": {}}, "one_of must have at least one"),
 }
 
@@ -111,3 +121,54 @@ def test_a_format_that_cannot_be_held_is_refused_and_no_stream_notices(tiny, cas
     assert error.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert message in error.details()
     assert bits(running.result()) == bits(tiny.generate("a", **calm))
+
+
+def test_an_object_with_many_optional_properties(tiny):
+    schema = {"properties": {f"p{at}": FLAG for at in range(900)}, "additionalProperties": False, "type": "object"}
+    reply = tiny.generate("a", json_schema=json.dumps(schema), max_new_tokens=30, logit_bias={3 + ord("}"): -100})
+    assert reply.text.startswith('{"p')
+
+
+def test_costly_masks_take_turns_and_hold_up_no_cheap_one():
+    now = 0
+
+    class Timed:
+        seconds = waited = computed = 0
+
+        def __init__(self, cost):
+            self.cost = cost
+
+        def compute_mask(self):
+            nonlocal now
+            now, self.computed = now + self.cost, self.computed + 1
+
+    costly, cheap = [Timed(BUDGET_SECONDS / 2) for _ in range(40)], Timed(BUDGET_SECONDS / 1000)
+    for _ in range(200):
+        start = now
+        assert compute_masks(dict(enumerate([*costly, cheap])), lambda: now) == {}
+        assert now - start < 1.6 * BUDGET_SECONDS
+    assert cheap.computed >= 180
+    assert min(one.computed for one in costly) >= 9
+
+
+def test_a_compilation_that_no_caller_waits_for_never_starts():
+    started, gate = [], threading.Event()
+
+    class Gated(Compiler):
+        def _compile(self, format):
+            started.append(format.lark)
+            gate.wait()
+            return "is refused"
+
+    async def run():
+        compiler = Gated(None, None)
+        calls = [asyncio.create_task(compiler.compile(Format(lark, "regex"))) for lark in "abcc"]
+        await asyncio.sleep(0)
+        for call in calls[1:3]:
+            call.cancel()
+        await asyncio.wait(calls[1:3])
+        gate.set()
+        return await asyncio.gather(calls[0], calls[3], return_exceptions=True)
+
+    assert list(map(type, asyncio.run(run()))) == [InvalidArgumentError] * 2
+    assert started == ["a", "c"]

@@ -138,7 +138,7 @@ def test_logprobs_come_with_their_alternatives(tiny):
 
 
 def test_an_id_that_stands_for_no_token_is_never_generated(tiny):
-    known = checkpoints.sentencepiece_tokenizer().get_vocab_size()
+    known = checkpoints.sentencepiece_tokenizer().get_vocab_size() + len(checkpoints.INFILL_TOKENS)
     (choice,) = tiny.generate("a", max_new_tokens=500, logit_bias={400: 100}, **HOT | {"temperature": 50}).choices
     assert known - 10 < max(choice.token_ids) < known
 
@@ -228,6 +228,7 @@ BAD = [
     ({"stop_token_ids": [999]}, "stop_token_ids", "from 0 to 400"),
     ({"bad_words": [chr(0x4E00 + index) * 256 for index in range(9)]}, "bad_words", "from 0 to 4096 tokens"),
     ({"n": 0}, "n", "from 1 to 128"),
+    ({"top_logprobs": 2, "logprobs": False}, "top_logprobs", "when logprobs is false"),
     ({"top_logprobs": 21}, "top_logprobs", "from 0 to 20"),
     ({"truncate": 0}, "truncate", "from 1 to 639"),
     ({"truncation_side": 9}, "truncation_side", "left or right"),

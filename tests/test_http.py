@@ -213,3 +213,15 @@ def test_browsers_are_let_in_only_by_the_flag(tiny, tiny_folder):
         assert allowed(server, "https://b.example") is None
         assert [model["id"] for model in server.http.get("/v1/models").json()["data"]] == ["x", "y", str(tiny_folder)]
         assert server.complete(model="y", prompt="a").json()["model"] == "x"
+
+
+def test_an_option_that_is_not_implemented_passes_only_when_it_asks_for_nothing(tiny):
+    assert tiny.complete(prompt="a", length_penalty=1.0, use_beam_search=False).status_code == 200
+    assert tiny.complete(prompt="a", length_penalty=2).json()["error"]["param"] == "length_penalty"
+
+
+@pytest.mark.parametrize(
+    "field", [{"guided_choice": []}, {"structured_outputs": {"regex": "("}}, {"guided_json": {"type": "objekt"}}]
+)
+def test_a_bad_format_is_blamed_on_the_field_that_was_sent(tiny, field):
+    assert [tiny.complete(prompt="a", **field).json()["error"]["param"]] == list(field)

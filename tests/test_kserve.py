@@ -53,6 +53,9 @@ def test_the_parameters_map_stands_in_for_sampling_parameters(tiny):
     request.parameters["temperature"].string_param = "0"
     request.parameters["triton_enable_empty_final_response"].bool_param = True
     assert texts(Stub(tiny.channel).ModelInfer(request)) == [tiny.generate("a", max_new_tokens=3).text]
+    mixed = infer(text_input="a", sampling_parameters={"seed": 1})
+    mixed.parameters["max_tokens"].int64_param = 3
+    assert "such as 'max_tokens'" in refusal(Stub(tiny.channel).ModelInfer, mixed).details()
 
 
 def raw(datatype, content):

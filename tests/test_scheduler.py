@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import types
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -231,3 +232,16 @@ def test_layers_import_only_what_they_should():
     assert not imported("tokenloom_router.main") & {"torch", "transformers", "tokenloom_server"}
     assert not imported("tokenloom_server.main") & {"transformers", "tokenloom_router"}
     assert "torch" not in imported("tokenloom_cli.serve")
+
+
+def test_a_sequence_without_its_mask_sits_out_the_step():
+    simulation = Simulation(8, 80)
+    (held,), (free,) = simulation.add([1], 3), simulation.add([2], 9)
+    simulation.step()
+    held.matcher = matcher = types.SimpleNamespace(mask=None)
+    assert simulation.scheduler.unmasked == {held: matcher}
+    step = simulation.scheduler.plan()
+    assert [span.sequence for span in step.spans] == [free.id]
+    simulation.scheduler.commit(step, simulation.shard.run(step))
+    held.matcher = None
+    simulation.drain()

@@ -31,7 +31,7 @@ TOOLS = [{"name": name, "description": "A tool.", "parameters": json.dumps(one)}
 )
 def test_a_required_call_is_held_to_its_schema_and_streams(which, choice, request):
     server, conversation = request.getfixturevalue(which), chat("Weather?", tools=TOOLS, **choice)
-    fields = {"n": 4, "temperature": 1.5, "seed": 1, "max_new_tokens": 150}
+    fields = {"n": 4, "temperature": 1.5, "seed": 1, "max_new_tokens": 150, "stop": ["\n", "ity", "}"]}
     messages = list(server.stream(conversation, **fields))
     for one in server.generate(conversation, **fields).choices:
         (call,) = one.tool_calls
@@ -58,10 +58,12 @@ def test_a_model_that_chooses_to_call_is_understood(tmp_path):
     with Server(folder) as server:
         (called,) = server.generate(chat("Hi", tools=TOOLS)).choices
         (plain,) = server.generate(chat("Hi", tools=TOOLS, tool_choice="TOOL_CHOICE_NONE")).choices
+        (stopped,) = server.generate(chat("Hi", tools=TOOLS), stop=[" it", "ping"]).choices
         strict = server.generate(chat("Hi", tools=[TOOLS[1] | {"strict": True}]), max_new_tokens=30)
     assert (called.text, called.finish_reason) == ("On it.", pb.FINISH_REASON_TOOL_CALLS)
     assert [(call.name, call.arguments) for call in called.tool_calls] == [("ping", '{"a": "}"}')]
     assert (plain.text, list(plain.tool_calls)) == ("".join(pieces[1:-1]), [])
+    assert (stopped.text, stopped.finish_reason, list(stopped.tool_calls)) == ("On", pb.FINISH_REASON_STOP_SEQUENCE, [])
     assert strict.choices[0].token_ids[:3] == ids[1:4]
     assert ids[4] not in strict.choices[0].token_ids
 

@@ -39,6 +39,8 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
+        if path.name == "config.json" and path.with_name("adapter_config.json").exists():
+            raise FatalError(f"{path.parent} is an adapter: serve its base model, with --lora-adapters") from None
         link = f": it is a link to {path.readlink()}; copy such a folder with cp -rL" if path.is_symlink() else ""
         raise FatalError(f"{path} is missing{link}") from None
     except (OSError, ValueError, RecursionError) as error:

@@ -64,9 +64,9 @@ class AsyncClient:
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         if credentials is None:
-            self._channel = grpc.aio.insecure_channel(address, _channel.OPTIONS)
+            self._channel = grpc.aio.insecure_channel(_channel.checked(address), _channel.OPTIONS)
         else:
-            self._channel = grpc.aio.secure_channel(address, credentials, _channel.OPTIONS)
+            self._channel = grpc.aio.secure_channel(_channel.checked(address), credentials, _channel.OPTIONS)
         self._stub = TextGenerationStub(self._channel)
         self._timeout = timeout
 

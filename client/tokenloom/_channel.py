@@ -7,3 +7,9 @@ OPTIONS = (
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.max_pings_without_data", 0),
 )
+
+
+def checked(address: str) -> str:
+    if address.startswith(("http://", "https://")):
+        raise ValueError(f"the address must be the gRPC port's host:port, such as {ADDRESS}, but is {address!r}")
+    return address

@@ -68,6 +68,8 @@ def completion(prompt: Prompt, options: Mapping[str, Any]) -> pb.GenerateRequest
         return _request(options, prompt=prompt)
     if isinstance(prompt, pb.Infill):
         return _request(options, infill=prompt)
+    if any(isinstance(part, str) for part in prompt):
+        raise TypeError("prompt must be one text or a list of token ids; for several texts, use generate_batch")
     return _request(options, prompt_token_ids=pb.TokenIds(ids=prompt))
 
 
@@ -119,4 +121,6 @@ def _tool(tool: Mapping[str, Any]) -> pb.Tool:
 
 
 def _json(value: str | Mapping[str, Any]) -> str:
+    if not isinstance(value, (str, Mapping)):
+        raise TypeError(f"expected JSON text or a dict, such as a pydantic model_json_schema(), but got {value!r:.100}")
     return value if isinstance(value, str) else json.dumps(dict(value))

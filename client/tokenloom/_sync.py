@@ -61,9 +61,9 @@ class Client:
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         if credentials is None:
-            self._channel = grpc.insecure_channel(address, _channel.OPTIONS)
+            self._channel = grpc.insecure_channel(_channel.checked(address), _channel.OPTIONS)
         else:
-            self._channel = grpc.secure_channel(address, credentials, _channel.OPTIONS)
+            self._channel = grpc.secure_channel(_channel.checked(address), credentials, _channel.OPTIONS)
         self._stub = TextGenerationStub(self._channel)
         self._timeout = timeout
 

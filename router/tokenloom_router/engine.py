@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.errors import UnavailableError
+from tokenloom_router.formats.masks import compute_masks
 from tokenloom_router.generation import Generation
 from tokenloom_router.request import LoadedAdapter, Request
 from tokenloom_router.scheduler.scheduler import Scheduler
@@ -59,6 +60,9 @@ class Engine:
                 while self._scheduler.idle and not self._changes.ByteSize():
                     self._work.clear()
                     await self._work.wait()
+                for sequence, error in compute_masks(self._scheduler.unmasked).items():
+                    self._scheduler.release(sequence)
+                    self._generations[sequence.id].deliver(error)
                 step, changed = self._scheduler.plan(), None
                 if self._changes.ByteSize():
                     step.MergeFrom(self._changes)

@@ -96,7 +96,7 @@ class RawRequest:
                 for message in messages:
                     texts += [message.content, message.name, message.tool_call_id]
                     texts += (call.id + call.name + call.arguments for call in message.tool_calls)
-                length = 32 * len(messages)
+                length = 32 * (len(messages) + sum(len(tool.name) for tool in tools))  # Names become patterns.
             case Infill(prefix=prefix, suffix=suffix):
                 length = len(prefix) + len(suffix)
             case prompt:

@@ -75,6 +75,8 @@ class Validator:
         held = text_rule or (offer and offer.required)
         stop = _phrases("stop", raw.stop or (() if held else self._text.default_stop), MAX_STOPS)
         top_logprobs = number("top_logprobs", raw.top_logprobs, 0, 0, MAX_TOP_LOGPROBS)
+        if top_logprobs and raw.logprobs is False:
+            raise InvalidArgumentError("top_logprobs", "must be 0 when logprobs is false")
         decoding = Decoding(
             sampling=self._sampling(raw),
             # A seed of ours has 53 bits, so that it survives a trip through JSON.

@@ -110,15 +110,18 @@ def _load(fallback: Fallback, encoder_decoder: bool, dtype: torch.dtype) -> Any:
             use_safetensors=True,
             output_loading_info=True,
         )
+        # The checkpoint's own would change the logits before we see them, or end the call.
+        model.generation_config = transformers.GenerationConfig(use_cache=True)
         looks_ahead = not encoder_decoder and _looks_ahead(model)
+        shares_state = not looks_ahead and _shares_state(model, encoder_decoder)
     except Exception as error:
         raise FatalError(f"transformers cannot load {fallback.folder}: {one_line(error)}") from None
     if report["missing_keys"]:
         raise FatalError(f"the checkpoint lacks the parameter {min(report['missing_keys'])}")
     if looks_ahead:
         raise FatalError(f"{type(model).__name__} reads ahead with this config, so it is no causal language model")
-    # The checkpoint's own would change the logits before we see them, or end the call.
-    model.generation_config = transformers.GenerationConfig(use_cache=True)
+    if shares_state:
+        raise FatalError(f"{type(model).__name__} keeps a sequence's state in its layers, so requests would mix")
     return model
 
 
@@ -127,6 +130,23 @@ def _looks_ahead(model: Any) -> bool:
     first, second = (_forward(model, [4, follower])[0].float() for follower in (5, 6))
     # Rounding may depend on a row's neighbours, as when experts group them, but by much less than this.
     return bool((first - second).norm() > 0.02 * first.norm())
+
+
+@torch.no_grad()
+def _shares_state(model: Any, encoder_decoder: bool) -> bool:
+    """Whether a sequence's logits change when another takes a turn, as RecurrentGemma's do."""
+
+    def logits(*prompts: list[int]) -> Tensor:
+        streams = [_Stream(model, wire.Admit(source=prompt * encoder_decoder), 8) for prompt in prompts]
+        for stream, prompt in zip(streams, prompts, strict=True):
+            stream.advance(prompt)
+        result = streams[0].advance([4])
+        for stream in streams:
+            stream.close()
+        return result.nan_to_num(0, 0, 0)
+
+    alone, disturbed = logits([4, 5]), logits([4, 5], [6, 7, 8])
+    return bool((alone - disturbed).norm() > 1e-3 * alone.norm())
 
 
 @torch.no_grad()

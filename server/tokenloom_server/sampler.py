@@ -59,6 +59,7 @@ class Sampler:
     def __init__(self, tokenizer_json: str, vocab_size: int) -> None:
         tokenizer = Tokenizer.from_str(tokenizer_json)
         self._vocabulary = Vocabulary(tokenizer)
+        self._vocab_size = vocab_size
         # Models often pad their vocabulary with rows that stand for no token.
         self._tokenless = [id for id in range(vocab_size) if tokenizer.id_to_token(id) is None]
         self._sequences: dict[int, _Sequence] = {}
@@ -87,10 +88,18 @@ class Sampler:
         count = span.score + span.sample
         tokens = [_token(*row) for row in islice(rows, count) if row]
         if len(tokens) < count:
-            return wire.SpanResult(error="the model's logits for this request are not finite, or all are banned")
+            if span.sample and self._all_banned(span):
+                return wire.SpanResult(all_banned=True)
+            return wire.SpanResult(error="the model's logits for this request are not finite")
         if span.sample:
             tokens[-1].text = self._sequences[span.sequence].append(tokens[-1].id)
         return wire.SpanResult(scored=tokens[: span.score], sampled=tokens[span.score :])
+
+    def _all_banned(self, span: wire.Span) -> bool:
+        mask = np.frombuffer(span.mask or b"\xff" * self._vocab_size, np.uint8)
+        allowed = np.unpackbits(mask, count=self._vocab_size, bitorder="little")
+        allowed[self._sequences[span.sequence].draw(self._tokenless, span.mask).banned] = 0
+        return not allowed.any()
 
 
 def _token(id: int, logprob: float, top: Sequence[tuple[int, float]]) -> wire.Token:

@@ -53,6 +53,9 @@ assert (message.tool_calls[0].id, message.role) == (call.id, "assistant")
 assert message.tool_calls[0].function.parsed_arguments == City(**json.loads(call.function.arguments))
 messages += [message, {"role": "tool", "tool_call_id": call.id, "content": "Found it."}]
 assert client.chat.completions.create(**common | {"max_completion_tokens": 3}).choices[0].message.content
+with client.chat.completions.stream(**common | {"model": "tgi", "messages": messages[:2]}) as stream:
+    messages += [stream.get_final_completion().choices[0].message, messages[1]]
+assert client.chat.completions.create(**common | {"max_completion_tokens": 3}).choices[0].message.content
 
 with pytest.raises(openai.BadRequestError) as caught:
     client.chat.completions.create(top_p=2, **common)

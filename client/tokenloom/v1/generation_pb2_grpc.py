@@ -29,11 +29,12 @@ class TextGenerationStub(object):
     """Generates text with the one model that this server holds.
 
     Errors carry google.rpc details:
-    INVALID_ARGUMENT    BadRequest names the field, and the message gives its range.
+    INVALID_ARGUMENT    BadRequest names the field, and the message gives its range. It can also end a reply midway,
+    if its format grows too complex to follow or its bans leave no token.
     NOT_FOUND           `model` names nothing that is served here.
     RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
     UNAVAILABLE         The server is starting or stopping.
-    INTERNAL            The model's output for this request was not finite.
+    INTERNAL            The model's output for this request was not finite, or the fallback's model raised an error.
     """
 
     def __init__(self, channel):
@@ -78,11 +79,12 @@ class TextGenerationServicer(object):
     """Generates text with the one model that this server holds.
 
     Errors carry google.rpc details:
-    INVALID_ARGUMENT    BadRequest names the field, and the message gives its range.
+    INVALID_ARGUMENT    BadRequest names the field, and the message gives its range. It can also end a reply midway,
+    if its format grows too complex to follow or its bans leave no token.
     NOT_FOUND           `model` names nothing that is served here.
     RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
     UNAVAILABLE         The server is starting or stopping.
-    INTERNAL            The model's output for this request was not finite.
+    INTERNAL            The model's output for this request was not finite, or the fallback's model raised an error.
     """
 
     def Generate(self, request, context):
@@ -172,11 +174,12 @@ class TextGeneration(object):
     """Generates text with the one model that this server holds.
 
     Errors carry google.rpc details:
-    INVALID_ARGUMENT    BadRequest names the field, and the message gives its range.
+    INVALID_ARGUMENT    BadRequest names the field, and the message gives its range. It can also end a reply midway,
+    if its format grows too complex to follow or its bans leave no token.
     NOT_FOUND           `model` names nothing that is served here.
     RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
     UNAVAILABLE         The server is starting or stopping.
-    INTERNAL            The model's output for this request was not finite.
+    INTERNAL            The model's output for this request was not finite, or the fallback's model raised an error.
     """
 
     @staticmethod

@@ -76,14 +76,16 @@ class Result(_message.Message):
     def __init__(self, spans: _Optional[_Iterable[_Union[SpanResult, _Mapping]]] = ...) -> None: ...
 
 class SpanResult(_message.Message):
-    __slots__ = ("scored", "sampled", "error")
+    __slots__ = ("scored", "sampled", "error", "all_banned")
     SCORED_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    ALL_BANNED_FIELD_NUMBER: _ClassVar[int]
     scored: _containers.RepeatedCompositeFieldContainer[Token]
     sampled: _containers.RepeatedCompositeFieldContainer[Token]
     error: str
-    def __init__(self, scored: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+    all_banned: bool
+    def __init__(self, scored: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., error: _Optional[str] = ..., all_banned: bool = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "text", "logprob", "top_ids", "top_logprobs")

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher
 
-from tokenloom_router.errors import GenerationError
+from tokenloom_router.errors import InvalidArgumentError
+
+NO_SPELLING = "needs text that the model's vocabulary cannot spell"
 
 
 class Format(NamedTuple):
@@ -16,27 +18,45 @@ class Format(NamedTuple):
 
 @dataclass(frozen=True)
 class Grammar:
+    field: str
     start: LLMatcher  # Never advanced, so every request that has this grammar can copy it.
     first_mask: bytes
     may_be_empty: bool
 
 
 class Matcher:
+    """Call `compute_mask`, which may take milliseconds, before each `advance`, which is quick."""
+
     def __init__(self, grammar: Grammar, end_ids: Collection[int]) -> None:
         self._grammar = grammar
         self._end_ids = end_ids
         self._state: LLMatcher | None = None
-        self.complete = False  # Whether nothing more can follow.
-        self.mask = self._with_ends(grammar.first_mask) if grammar.may_be_empty else grammar.first_mask
+        self.mask: bytes | None = None
+        self.seconds = 0.0  # What the last mask took.
+        self.waited = 0  # For how many steps the next has been put off.
 
-    def advance(self, token: int) -> None:
-        state = self._state = self._state or self._grammar.start.deep_copy()
-        state.consume_token(token)
-        mask = b"" if state.is_stopped() else state.compute_bitmask()
+    def compute_mask(self) -> None:
+        if self._state is None:
+            self._state = self._grammar.start.deep_copy()
+            mask, may_end = self._grammar.first_mask, self._grammar.may_be_empty
+        else:
+            mask, may_end = self._state.compute_bitmask(), self._state.is_accepting()
+            self._check(self._state)
+        self.mask = self._with_ends(mask) if may_end else mask
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the text is complete, so that nothing more can follow."""
+        assert self._state is not None
+        self.mask = None
+        self._state.consume_token(token)
+        self._check(self._state)
+        return self._state.is_stopped()
+
+    def _check(self, state: LLMatcher) -> None:
         if state.is_error():
-            raise GenerationError(f"the format is too complex to go on with: {state.get_error().splitlines()[0]:.200}")
-        self.complete = state.is_stopped()
-        self.mask = self._with_ends(mask) if not self.complete and state.is_accepting() else mask
+            cause = state.get_error().splitlines()[0]
+            problem = NO_SPELLING if cause == "NoExtensionBias" else f"is too complex to go on with: {cause:.200}"
+            raise InvalidArgumentError(self._grammar.field, problem)
 
     def _with_ends(self, mask: bytes) -> bytes:
         """The grammar knows no real EOS token, since each request has its own."""

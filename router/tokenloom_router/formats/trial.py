@@ -11,7 +11,8 @@ import threading
 
 from llguidance import LLMatcher, LLParserLimits
 
-LIMITS = LLParserLimits(verbose_errors=False)  # Otherwise an error quotes the text so far.
+# An object with a few thousand optional properties needs this many items. A verbose error quotes the text so far.
+LIMITS = LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
 _STACK_BYTES = 1 << 20  # Less than any of the router's threads has.
 _MEMORY_BYTES = 1 << 30
 

@@ -1,10 +1,12 @@
 """Tokenizes a prompt in which only our own control tokens count, and those that a user typed stay text."""
 
-import re
+import itertools
+import os
 import secrets
 from collections.abc import Callable
 from typing import Any
 
+import regex
 from tokenizers import AddedToken, Tokenizer
 
 
@@ -61,6 +63,15 @@ class Controls:
 
 class _Spellings:
     def __init__(self, spellings: list[str]) -> None:
-        either = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)"
-        self.whole = re.compile(either)
-        self.starts = re.compile(f"(?={either}).", re.DOTALL)  # Also where two overlap.
+        either = _longest_of(sorted(set(spellings))) if spellings else "(?!)"
+        # Unlike re, regex lets go of the GIL while it searches.
+        self.whole = regex.compile(either)
+        self.starts = regex.compile(f"(?={either}).", regex.DOTALL)  # Also where two overlap.
+
+
+def _longest_of(texts: list[str]) -> str:
+    """A pattern shaped like the trie of the sorted texts, so that a thousand cost no more to search for than a few."""
+    shared = os.path.commonprefix(texts)  # noqa: RUF071
+    rests = [text[len(shared) :] for text in texts if text != shared]
+    branches = [_longest_of(list(group)) for _, group in itertools.groupby(rests, lambda rest: rest[0])]
+    return regex.escape(shared) + (f"(?:{'|'.join(branches)}){'?' * (shared in texts)}" if branches else "")

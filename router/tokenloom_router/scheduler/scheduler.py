@@ -8,7 +8,8 @@ from collections import OrderedDict
 
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_common.wire import shard_pb2 as wire
-from tokenloom_router.errors import GenerationError
+from tokenloom_router.errors import RequestError
+from tokenloom_router.formats.matcher import Matcher
 from tokenloom_router.scheduler.blocks import BlockPool
 from tokenloom_router.scheduler.sequence import Sequence, Update
 
@@ -29,6 +30,12 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self._running or self._waiting or self._dropped)
 
+    @property
+    def unmasked(self) -> dict[Sequence, Matcher]:
+        """`plan` passes over these, or stops admitting at them, until they have their masks."""
+        everyone = *self._running.values(), *self._waiting.values()
+        return {one: one.matcher for one in everyone if one.matcher and one.mask is None}
+
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence.id] = sequence
 
@@ -47,6 +54,8 @@ class Scheduler:
             for sequence in self._running.values():
                 self._release_behind_window(sequence, self._window)
         for sequence in list(self._running.values()):
+            if sequence.mask is None:
+                continue
             new_blocks = self._grow(sequence)
             if new_blocks is None:
                 break
@@ -67,19 +76,19 @@ class Scheduler:
         self._dropped.clear()
         return step
 
-    def commit(self, step: wire.Step, result: wire.Result) -> list[tuple[Sequence, Update | GenerationError]]:
-        events: list[tuple[Sequence, Update | GenerationError]] = []
+    def commit(self, step: wire.Step, result: wire.Result) -> list[tuple[Sequence, Update | RequestError]]:
+        events: list[tuple[Sequence, Update | RequestError]] = []
         for span, outcome in zip(step.spans, result.spans, strict=True):
             sequence = self._running.get(span.sequence)
             if sequence is None:  # Cancelled while the step ran.
                 continue
             try:
-                event: Update | GenerationError | None = sequence.accept(outcome)
-            except GenerationError as error:
+                event: Update | RequestError | None = sequence.accept(outcome)
+            except RequestError as error:
                 event = error
             if event is None:
                 continue
-            if isinstance(event, GenerationError) or event.finish:
+            if isinstance(event, RequestError) or event.finish:
                 self.release(sequence)
             events.append((sequence, event))
         return events
@@ -113,6 +122,8 @@ class Scheduler:
         self._waiting.move_to_end(sequence.id, last=False)
 
     def _admit(self, step: wire.Step, sequence: Sequence) -> bool:
+        if sequence.mask is None:
+            return False
         request, source_keys = sequence.request, sequence.source_keys()
         # Leave one token uncached: sampling needs its logits. Scoring needs them all.
         reusable = 0 if sequence.unscored else (len(sequence.tokens) - 1) // BLOCK_TOKENS

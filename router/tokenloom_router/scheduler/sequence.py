@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_common.wire import shard_pb2 as wire
-from tokenloom_router.errors import GenerationError
+from tokenloom_router.errors import GenerationError, InvalidArgumentError
 from tokenloom_router.formats.matcher import Matcher
 from tokenloom_router.request import Request
 from tokenloom_router.scheduler.blocks import block_key
@@ -69,15 +69,15 @@ class Sequence:
         self._root_key = block_key(request.adapter.files.digest.encode() if request.adapter else b"", request.source)
         self._keys: list[bytes] = []
         self._stops = StopMatcher(request.stop, request.include_stop)
-        self._matcher = Matcher(request.grammar, request.decoding.end_ids) if request.grammar else None
-        self._calls = None
+        self.matcher = Matcher(request.grammar, request.decoding.end_ids) if request.grammar else None
+        self._calls, self._calls_begun = None, 0
         if request.call_syntax:
             self._calls = CallReader(request.call_syntax, b"%b %d" % (request.digest, choice))
 
     @property
-    def mask(self) -> bytes:
-        """The tokens that may come next. Empty allows all."""
-        return self._matcher.mask if self._matcher else b""
+    def mask(self) -> bytes | None:
+        """The tokens that may come next. Empty allows all, and None is not known yet."""
+        return self.matcher.mask if self.matcher else b""
 
     @property
     def remaining(self) -> int:
@@ -111,7 +111,9 @@ class Sequence:
         return [block_key(self._root_key, [start]) for start in range(0, len(self.request.source), BLOCK_TOKENS)]
 
     def accept(self, result: wire.SpanResult) -> Update | None:
-        """Take a span's result. Returns nothing in the middle of a prompt, and may raise a GenerationError."""
+        """Take a span's result. Returns nothing in the middle of a prompt, and may raise a RequestError."""
+        if result.all_banned:
+            raise InvalidArgumentError(self._banning_field(), "leaves no token that may come next")
         if result.error:
             raise GenerationError(result.error)
         if self.scored is not None:
@@ -119,6 +121,12 @@ class Sequence:
         if result.sampled:
             return self._append(result.sampled[0])
         return None if self.remaining else Update(self.choice, "", [], Finish.LENGTH)
+
+    def _banning_field(self) -> str:
+        request = self.request
+        if request.grammar and not request.decoding.bad_words and self.generated >= request.decoding.min_new_tokens:
+            return request.grammar.field
+        return "bad_words" if request.decoding.bad_words else "min_new_tokens"
 
     def _append(self, token: wire.Token) -> Update:
         request = self.request
@@ -129,29 +137,26 @@ class Sequence:
         elif token.id in request.eos_token_ids:
             finish = Finish.EOS_TOKEN
         text = "" if finish and not request.include_stop else token.text
-        if self._matcher and not finish:
-            self._matcher.advance(token.id)
-            finish = Finish.FORMAT_COMPLETE if self._matcher.complete else None
+        if self.matcher and not finish and self.matcher.advance(token.id):
+            finish = Finish.FORMAT_COMPLETE
+        if not finish and self.generated == request.max_new_tokens:
+            finish = Finish.LENGTH
+        # Calls are taken out first, so that no stop string cuts one short.
+        reader, calls = self._calls, list[ToolCall]()
+        if reader:
+            text, calls = reader.add(text)
+            text += reader.flush() if finish else ""
+            if reader.done or (reader.complete and finish not in (None, Finish.LENGTH)):
+                finish = Finish.TOOL_CALLS
         text, stop = self._stops.add(text, armed=self.generated >= request.decoding.min_new_tokens)
         if stop is not None:
-            finish = Finish.STOP_SEQUENCE
-        elif not finish and self.generated == request.max_new_tokens:
-            finish = Finish.LENGTH
-        if finish:
+            calls = [call for call in calls if call.index < self._calls_begun]
+            finish = Finish.TOOL_CALLS if self._calls_begun else Finish.STOP_SEQUENCE
+        elif finish:
             text += self._stops.flush()
+        self._calls_begun += sum(bool(call.id) for call in calls)
         tokens = [_with_logprobs(token) if request.decoding.logprobs else Token(token.id)]
-        update = Update(self.choice, text, tokens, finish, stop)
-        if self._calls:
-            _take_calls(update, self._calls)
-        return update
-
-
-def _take_calls(update: Update, reader: CallReader) -> None:
-    update.text, update.calls = reader.add(update.text)
-    if update.finish:
-        update.text += reader.flush()
-    if reader.done or (reader.complete and update.finish not in (None, Finish.LENGTH)):
-        update.finish = Finish.TOOL_CALLS
+        return Update(self.choice, text, tokens, finish, stop, calls)
 
 
 def _with_logprobs(token: wire.Token) -> Token:

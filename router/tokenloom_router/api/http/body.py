@@ -42,6 +42,8 @@ class Body(BaseModel):
     shapes: ClassVar[Mapping[str, str]] = {}
     # Fields that callers send, and that have no bearing on the output.
     inert: ClassVar[tuple[str, ...]] = ()
+    # Fields that are not implemented, each with the value that asks for nothing.
+    neutral: ClassVar[Mapping[str, Any]] = {}
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 
@@ -50,11 +52,15 @@ class Body(BaseModel):
     def _known_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        fields = {name: value for name, value in given.items() if value is not None and name not in cls.inert}
+        fields = {
+            name: value
+            for name, value in given.items()
+            if value not in (None, cls.neutral.get(name)) and name not in cls.inert
+        }
         known = {field.alias or name for name, field in cls.model_fields.items()}
         # Only the first, since pydantic would build an error for each of a million.
         if (unknown := next((name for name in fields if name not in known), None)) is not None:
-            hint = f"; here it is called {cls.names[unknown]}" if unknown in cls.names else ""
+            hint = f"; see {cls.names[unknown]}" if unknown in cls.names else ""
             raise PydanticCustomError("unknown", "", {"name": ascii(unknown[:100])[1:-1], "hint": hint})
         return fields
 
@@ -78,9 +84,11 @@ class Body(BaseModel):
             raise InvalidArgumentError(name, cls.shapes[name])
         raise InvalidArgumentError(path, "is required" if error["type"] == "missing" else f"is invalid: {error['msg']}")
 
-    @classmethod
+    def name_of(self, field: str) -> str:
+        return self.names.get(field, field)
+
     @contextmanager
-    def naming(cls) -> Iterator[None]:
+    def naming(self) -> Iterator[None]:
         """Gives a refusal the protocol's name for the field."""
         try:
             yield
@@ -89,7 +97,7 @@ class Body(BaseModel):
             field = re.sub(
                 r"^((?:tools|messages\[\d+]\.tool_calls)\[\d+])\.(?!function|type|id)", r"\1.function.", field
             )
-            raise InvalidArgumentError(cls.names.get(field, field), error.problem) from None
+            raise InvalidArgumentError(self.name_of(field), error.problem) from None
 
 
 def loads(text: bytes | bytearray | str, field: str = "body") -> Any:

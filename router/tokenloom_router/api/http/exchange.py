@@ -72,7 +72,7 @@ class Exchange(Response):
 
         try:
             body = await self._uploads.read(request, route.body)
-            with route.body.naming() if route.body else nullcontext():
+            with body.naming() if body else nullcontext():
                 call = Call(self._gate.service, body, request.path_params, emit)
                 response = Response(
                     await _unless_disconnected(route.handle(call), receive), media_type="application/json"

@@ -35,7 +35,7 @@ class Inference:
     stream: bool
     start: str  # What comes before each choice's text.
     outputs: list[str]
-    body: type[Body]  # Knows the dialect's names for our fields.
+    body: Body  # Knows the dialect's names for our fields.
 
 
 class _Inputs(Body):
@@ -76,6 +76,9 @@ class _TensorRtInputs(_Inputs):
         "stop_token_ids": "end_id",
     }
     inert = "length_penalty", "pad_id"  # The first only ranks beams.
+    neutral: ClassVar[dict[str, Any]] = {"num_return_sequences": 1} | dict.fromkeys(
+        ("return_context_logits", "return_generation_logits", "return_log_probs"), False
+    )
 
     max_tokens: int
     min_length: int | None = None
@@ -138,11 +141,13 @@ def parse(request: pb.ModelInferRequest) -> Inference:
     if "max_tokens" in inputs:
         given = _TensorRtInputs.parse(parameters | inputs)
         raw = given.raw_request(request.model_name)
-        return Inference(raw, given.stream, given.start, outputs or ["text_output"], _TensorRtInputs)
+        return Inference(raw, given.stream, given.start, outputs or ["text_output"], given)
 
     # Triton's HTTP front end, and so its users, may give `stream` as a parameter.
     vllm = _VllmInputs.parse({"stream": parameters.pop("stream", None)} | inputs)
     field = "sampling_parameters"
+    if vllm.sampling_parameters and parameters:
+        raise InvalidArgumentError(field, f"cannot be mixed with request parameters, such as {min(parameters)!a:.100}")
     sampling = _VllmParameters.parse(
         loads(vllm.sampling_parameters, field) if vllm.sampling_parameters else parameters, field
     )
@@ -153,7 +158,7 @@ def parse(request: pb.ModelInferRequest) -> Inference:
         logprobs="cumulative_logprob" in outputs,
         **sampling.fields(),
     )
-    return Inference(raw, vllm.stream, vllm.start, outputs, _VllmParameters)
+    return Inference(raw, vllm.stream, vllm.start, outputs, sampling)
 
 
 def _single(name: str, values: list[Any]) -> Any:

@@ -21,8 +21,12 @@ class Sampling(Body):
         "min_new_tokens": "min_tokens",
         "truncate": "truncate_prompt_tokens",
         "include_stop": "include_stop_str_in_output",
-        "json_schema": "response_format",
-        "one_of": "structured_outputs.choice",
+    }
+    neutral: ClassVar[dict[str, Any]] = {
+        "length_penalty": 1,
+        "priority": 0,
+        "spaces_between_special_tokens": True,
+        "use_beam_search": False,
     }
     shapes: ClassVar[dict[str, str]] = {"stop": "must be a Unicode string or a list of them"}
 
@@ -50,7 +54,6 @@ class Sampling(Body):
     truncation_side: Literal["left", "right"] | None = None
     add_special_tokens: bool | None = None
     skip_special_tokens: bool | None = None
-    use_beam_search: Literal[False] = False
     structured_outputs: StructuredOutputs | None = None
     guided_json: Json | Text | None = None
     guided_regex: Text | None = None
@@ -86,6 +89,12 @@ class Sampling(Body):
             "skip_special_tokens": self.skip_special_tokens,
         }
 
+    def name_of(self, field: str) -> str:
+        if field not in ("json_object", "json_schema", "regex", "one_of"):
+            return super().name_of(field)
+        ways = "guided_json", "guided_regex", "guided_choice", "structured_outputs"
+        return next((name for name in ways if name in self.model_fields_set), "response_format")
+
     def _format(self) -> dict[str, Any]:
         guided = StructuredOutputs.model_construct(
             json_=self.guided_json, regex=self.guided_regex, choice=self.guided_choice
@@ -109,6 +118,7 @@ class StreamOptions(Body):
 
 class Generating(Sampling):
     inert = (
+        "guided_decoding_backend",
         "metadata",
         "prompt_cache_key",
         "prompt_cache_retention",
@@ -202,7 +212,9 @@ class ChatMessage(Body):
     def message(self) -> Message:
         content = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
         calls = [ToolCall(call.id, call.function.name, as_text(call.function.arguments)) for call in self.tool_calls]
-        return Message(self.role, content, self.name, calls, self.tool_call_id)
+        # OpenAI's stream helper joins the roles that we repeat for the model "tgi".
+        role = "assistant" if self.role and not self.role.replace("assistant", "") else self.role
+        return Message(role, content, self.name, calls, self.tool_call_id)
 
 
 class Function(Body):
@@ -231,6 +243,7 @@ class ChatRequest(Generating):
         "template_variables": "chat_template_kwargs",
         "tool_name": "tool_choice",
     }
+    neutral: ClassVar[dict[str, Any]] = Sampling.neutral | {"best_of": 1, "echo": False}
     shapes: ClassVar[dict[str, str]] = Sampling.shapes | {
         "tool_choice": 'must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
     }

@@ -83,7 +83,7 @@ class GenerateRequest(Body):
                 frequency_penalty=given.frequency_penalty,
                 stop=given.stop + given.stop_sequences,
                 include_stop=True,
-                logprobs=streamed or given.details or given.decoder_input_details or given.best_of > 1,
+                logprobs=(streamed or given.details or given.decoder_input_details or given.best_of > 1) or None,
                 top_logprobs=given.top_n_tokens,
                 prompt_logprobs=given.decoder_input_details and scorable and candidate == 0,
                 **(given.grammar.fields("grammar") if given.grammar else {}),

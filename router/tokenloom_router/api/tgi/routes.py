@@ -30,7 +30,7 @@ def _error_body(error: errors.RequestError, status: int) -> shapes.TGIError:
 async def _stream(call: Call, full_text: bool = False) -> None:
     """Here even a refusal is an event, under status 200."""
     try:
-        with GenerateRequest.naming():
+        with call.body.naming():
             await generate.stream(call, full_text)
     except errors.RequestError as error:
         await call.emit(json.dumps(_error_body(error, _STATUSES[type(error)])))
