@@ -71,6 +71,14 @@ def sentencepiece_tokenizer():
     return tokenizer
 
 
+def byte_level_tokenizer():
+    merges = [("Ġ", letter) for letter in string.ascii_letters]
+    pieces = ["<unk>", "<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    return tokenizer
+
+
 def random_model(family="llama", sizes=None, **options):
     """Every parameter is random: a fresh model's zero biases and unit norms would hide wrong maths."""
     sizes = SIZES.get(family, LLAMA) if sizes is None else sizes
@@ -94,8 +102,10 @@ def randomise(tensors, seed=0):
 
 def save(model, folder, **options):
     model.save_pretrained(folder, **options)
+    # transformers reads a Qwen2 model's vocabulary as byte-level, whatever its files say.
+    make_tokenizer = byte_level_tokenizer if model.config.model_type == "qwen2" else sentencepiece_tokenizer
     tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=sentencepiece_tokenizer(), bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+        tokenizer_object=make_tokenizer(), bos_token="<s>", eos_token="</s>", unk_token="<unk>"
     )
     tokenizer.add_tokens(INFILL_TOKENS, special_tokens=True)
     tokenizer.chat_template = CHAT_TEMPLATE
