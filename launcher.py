@@ -1,5 +1,6 @@
 """Tokenloom's command line."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -73,6 +74,8 @@ def _command(json_output: bool = False) -> Iterator[None]:
     except (FatalError, OSError) as error:
         logger.error(str(error))
         raise typer.Exit(1) from None
+    finally:
+        gc.freeze()  # Otherwise the interpreter's exit searches all that transformers imported for garbage.
 
 
 @app.command()
