@@ -27,6 +27,8 @@ build/clients/.installed: tests/clients/requirements.txt $(wildcard client/token
 	build/clients/bin/python -m pip install --quiet --no-compile --requirement $< ./client
 	touch $@
 
+# Two workers share the cores, and torch's idle threads would spin on them.
+test test-all: export OMP_WAIT_POLICY := PASSIVE
 test: SELECTION := -m 'not extended'
 test test-all: install build/clients/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SELECTION) $(ARGS)

@@ -93,6 +93,7 @@ def test_a_forced_first_token_is_honoured_and_other_settings_are_logged_once(tmp
     assert sorted(log["unapplied"]) == ["forced_eos_token_id", "no_repeat_ngram_size", "num_beams"]
 
 
+@pytest.mark.extended
 def test_verify_checks_an_encoder_decoder(tmp_path):
     result = launcher("verify", checkpoints.save(checkpoints.random_model("t5"), tmp_path), "--max-shards", 1)
     assert (result.returncode, result.stdout.count("pass")) == (0, 2), result.stdout + result.stderr

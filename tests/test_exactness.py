@@ -31,7 +31,7 @@ SETUPS = {
     **{f"{count} shards": ["--num-shard", count] for count in (2, 3, 4)},
     **{f"{count} shards over gloo": ["--num-shard", count, "--no-shared-memory"] for count in (2, 3, 4)},
 }
-EXTENDED = "3 shards over gloo", "4 shards over gloo"  # A step over gloo is slow with more ranks than cores.
+EXTENDED = "chunks of 1", "3 shards", "3 shards over gloo", "4 shards over gloo"
 
 
 @pytest.mark.parametrize(

@@ -86,6 +86,7 @@ def test_a_missing_parameter_is_named(tiny_copy):
     assert "lacks the parameter model.layers.2." in Server(tiny_copy, "--backend", "transformers").failure()
 
 
+@pytest.mark.extended
 def test_verify_says_that_the_fallback_is_not_exact(tiny_folder):
     result = launcher("verify", tiny_folder, "--backend", "transformers")
     assert (result.returncode, result.stdout.count("pass"), result.stdout.count("skipped")) == (0, 1, 1), result.stderr

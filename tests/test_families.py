@@ -46,8 +46,16 @@ OPTIONS = {
 }
 
 
-@pytest.mark.parametrize("shards", [pytest.param(2, marks=pytest.mark.extended), 3])
-@pytest.mark.parametrize("family", FAMILIES)
+# These split over shards in no way that another family does not, here or in test_exactness.py.
+SPLIT_ALIKE = "gemma2", "gemma3", "gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "starcoder2"
+CASES = [
+    pytest.param(family, shards, marks=[pytest.mark.extended] if shards == 2 or family in SPLIT_ALIKE else [])
+    for family in FAMILIES
+    for shards in (2, 3)
+]
+
+
+@pytest.mark.parametrize(("family", "shards"), CASES)
 def test_a_family_is_accurate_and_exact_on_any_shards(family, shards, tmp_path, record_property):
     model = checkpoints.random_model(family, **OPTIONS[family])
     folder = checkpoints.save(model, tmp_path, max_shard_size="200KB")
@@ -63,6 +71,7 @@ def test_a_family_is_accurate_and_exact_on_any_shards(family, shards, tmp_path, 
 
 TORCH = ["--backend", "torch"]
 VARIANTS = {
+    **{family: (family, OPTIONS[family], []) for family in SPLIT_ALIKE},
     "dynamic scaling": ("llama", rope("dynamic", factor=4.0), []),
     "yarn past the config's context": (
         "qwen2",
