@@ -24,6 +24,11 @@ GPT2 = "openai-community/gpt2"
 PATIENCE = 120
 
 
+def extended(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.extended)
+
+
 def eventually(condition, seconds=PATIENCE):
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from comparing import logprobs, served
-from servers import GPT2, SMOL, Server
+from servers import GPT2, SMOL, Server, extended
 from tokenloom_server.ops.kernel_paths import supported_paths
 
 PROMPTS = [
@@ -43,7 +43,11 @@ def test_real_models_in_fp32(name, record_property):
 
 @pytest.mark.parametrize(
     ("name", "dtype", "path"),
-    [*((SMOL, "bfloat16", path) for path in supported_paths()), (GPT2, "bfloat16", None), (SMOL, "float16", None)],
+    [
+        *((SMOL, "bfloat16", path) for path in supported_paths()),
+        extended(GPT2, "bfloat16", None),
+        extended(SMOL, "float16", None),
+    ],
 )
 def test_half_precision_errs_no_more_than_transformers_own(name, dtype, path, record_property):
     ours, theirs = [], []

@@ -15,7 +15,7 @@ import checkpoints
 from checkpoints import edit_json
 from comparing import PROMPT, alone, assert_accurate, assert_same, in_a_crowd
 from fake_hub import REPO, FakeHub
-from servers import PATIENCE, Server, bits, eventually, refusal
+from servers import PATIENCE, Server, bits, eventually, extended, refusal
 from tokenloom.v1 import admin_pb2, admin_pb2_grpc
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
@@ -55,7 +55,7 @@ def serve(family, folder):
 
 
 # GPT-2 fuses its projections and transposes them, BLOOM interleaves them, and T5 has an encoder.
-@pytest.mark.parametrize("family", ["llama", "gpt2", "bloom", "t5"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", extended("bloom"), "t5"])
 def test_adapters_match_peft_and_are_exact_when_mixed_on_shards(family, tmp_path, record_property):
     arguments, oracles = serve(family, tmp_path)
     with Server(*arguments) as server:

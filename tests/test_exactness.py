@@ -8,7 +8,7 @@ import torch
 
 import checkpoints
 from comparing import alone, assert_same, in_a_crowd
-from servers import SMOL, Server, request
+from servers import SMOL, Server, extended, request
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_server.ops.kernel_paths import supported_paths
 
@@ -31,12 +31,10 @@ SETUPS = {
     **{f"{count} shards": ["--num-shard", count] for count in (2, 3, 4)},
     **{f"{count} shards over gloo": ["--num-shard", count, "--no-shared-memory"] for count in (2, 3, 4)},
 }
-EXTENDED = "chunks of 1", "3 shards", "3 shards over gloo", "4 shards over gloo"
+EXTENDED = "as it is", "one thread", "chunks of 1", "3 shards", "3 shards over gloo", "4 shards over gloo"
 
 
-@pytest.mark.parametrize(
-    "setup", [pytest.param(name, marks=pytest.mark.extended) if name in EXTENDED else name for name in SETUPS]
-)
+@pytest.mark.parametrize("setup", [extended(name) if name in EXTENDED else name for name in SETUPS])
 def test_a_real_model_among_32_others(setup, undisturbed):
     with Server(SMOL, *SETUPS[setup]) as server:
         assert_same(in_a_crowd(server), undisturbed)
@@ -70,7 +68,7 @@ def test_after_preemption(smol):
 @pytest.mark.parametrize(
     ("family", "dtype", "path"),
     [("llama", torch.bfloat16, path) for path in supported_paths()]
-    + [("gpt2", torch.float16, supported_paths()[0]), ("gpt2", torch.float32, "portable")],
+    + [("gpt2", torch.float16, supported_paths()[0]), extended("gpt2", torch.float32, "portable")],
     ids=str,
 )
 def test_awkward_sizes_on_each_path_and_dtype(family, dtype, path, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 import checkpoints
 from comparing import PROMPT, alone, assert_accurate, assert_same, in_a_crowd, served
-from servers import Server, launcher
+from servers import Server, extended, launcher
 from tokenloom_server.models.families import FAMILIES
 
 
@@ -49,7 +49,7 @@ OPTIONS = {
 # These split over shards in no way that another family does not, here or in test_exactness.py.
 SPLIT_ALIKE = "gemma2", "gemma3", "gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "starcoder2"
 CASES = [
-    pytest.param(family, shards, marks=[pytest.mark.extended] if shards == 2 or family in SPLIT_ALIKE else [])
+    extended(family, shards) if shards == 2 or family in SPLIT_ALIKE else (family, shards)
     for family in FAMILIES
     for shards in (2, 3)
 ]
