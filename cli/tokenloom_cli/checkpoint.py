@@ -39,8 +39,6 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        if path.name == "config.json" and path.with_name("adapter_config.json").exists():
-            raise FatalError(f"{path.parent} is an adapter: serve its base model, with --lora-adapters") from None
         link = f": it is a link to {path.readlink()}; copy such a folder with cp -rL" if path.is_symlink() else ""
         raise FatalError(f"{path} is missing{link}") from None
     except (OSError, ValueError, RecursionError) as error:
@@ -48,6 +46,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise FatalError(f"{path} does not hold a JSON object")
     return content
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.exists() and (folder / "adapter_config.json").exists():
+        raise FatalError(f"{folder} is an adapter: serve its base model, with --lora-adapters")
+    return read_json(path)
 
 
 def weights_entry(names: Collection[str]) -> str | None:

@@ -55,7 +55,7 @@ def resolve(
     else:
         folder = _from_hub(model_id, revision, update, show_progress, check_config)
         snapshot = Snapshot(folder, folder.name)
-    check_config(checkpoint.read_json(snapshot.folder / _CONFIG))
+    check_config(checkpoint.read_config(snapshot.folder))
     convert_if_pickled(snapshot.folder)
     return snapshot
 
@@ -89,7 +89,7 @@ def download_weights(model_id: str, revision: str | None, show_progress: bool) -
     with ThreadPool() as pool:
         pool.map(checkpoint.verified_sha256, {tensor.file for tensor in tensors.values()})
     try:
-        support.find_family(checkpoint.read_json(folder / _CONFIG), Settings(model_id))
+        support.find_family(checkpoint.read_config(folder), Settings(model_id))
     except FatalError as error:
         logger.warning(f"`launcher serve` will refuse this model: {error}")
     logger.bind(folder=str(folder)).info(f"{model_id} is downloaded, with {len(tensors)} tensors, in {folder}")
@@ -168,7 +168,7 @@ def _list_files(repo: str, revision: str | None) -> tuple[str | None, set[str]]:
 
 def _fetch_small_files(repo: str, snapshot: Path, names: set[str]) -> None:
     # A model's own code is fetched with it, and runs only under --trust-remote-code.
-    has_code = "auto_map" in checkpoint.read_json(snapshot / _CONFIG)
+    has_code = "auto_map" in checkpoint.read_config(snapshot)
     code = {name for name in names if has_code and name.endswith(".py") and "/" not in name}
     download.fetch_small(repo, snapshot, _SMALL_FILES & names | code)
     download.mark_absent(snapshot, _SMALL_FILES - names)
@@ -178,9 +178,8 @@ def _download(
     repo: str, revision: str | None, show_progress: bool, check_config: Callable[[dict[str, Any]], object]
 ) -> Path:
     commit, names = _list_files(repo, revision)
-    config = Path(hf_hub_download(repo, _CONFIG, revision=commit)).absolute()
-    check_config(checkpoint.read_json(config))
-    snapshot = config.parent
+    snapshot = Path(hf_hub_download(repo, _CONFIG, revision=commit)).absolute().parent
+    check_config(checkpoint.read_config(snapshot))
     entry = checkpoint.weights_entry(names)
     if entry is None:
         raise FatalError(f"{repo} has neither {checkpoint.SAFETENSORS} nor {checkpoint.PICKLE}, nor an index of either")

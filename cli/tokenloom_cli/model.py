@@ -30,7 +30,7 @@ class Model:
 
 
 def load(folder: Path, settings: Settings) -> Model:
-    raw = checkpoint.read_json(folder / "config.json")
+    raw = checkpoint.read_config(folder)
     family = support.find_family(raw, settings)
     return _described(folder, raw, family, settings) if family else _fallback(folder, raw, settings)
 

@@ -141,7 +141,7 @@ def _kernel_path(settings: Settings) -> str:
 def _fingerprint(digests: list[str], loaded: model.Model, backend: Backend, kernel_path: str) -> str:
     """Covers what decides the bits, and nothing that does not, such as shards, threads and limits."""
     if isinstance(loaded.form, Fallback):
-        maths = checkpoint.read_json(loaded.form.folder / "config.json")
+        maths = checkpoint.read_config(loaded.form.folder)
     else:
         architecture = loaded.form.architecture
         encoder = architecture.encoder and replace(architecture.encoder, context=0)

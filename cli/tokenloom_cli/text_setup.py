@@ -23,7 +23,7 @@ _SETTLED_FIELDS = (
 def load(folder: Path, config: Any, vocab_size: int, encoder_decoder: bool, settings: Settings) -> TextSetup:
     tokenizer = _tokenizer(folder, config, settings)
     # Ids come from the files: a config class fills in its own, which may be ordinary tokens of this model.
-    raw = checkpoint.read_json(folder / "config.json")
+    raw = checkpoint.read_config(folder)
     path = folder / "generation_config.json"
     if path.exists():
         generation = checkpoint.read_json(path)
