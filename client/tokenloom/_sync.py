@@ -98,13 +98,13 @@ class Client:
     ) -> list[pb.GenerateResponse]:
         """Continue several prompts side by side. If one is refused or fails, the whole call does."""
         with translated():
-            return list((self._call("GenerateBatch", _requests.batch(prompts, options), timeout)).responses)
+            return list(self._call("GenerateBatch", _requests.batch(prompts, options), timeout).responses)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True, timeout: float | None = None) -> list[int]:
         """The ids that the text would have as a prompt."""
         request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
         with translated():
-            return list((self._call("Tokenize", request, timeout)).token_ids)
+            return list(self._call("Tokenize", request, timeout).token_ids)
 
     def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = True, timeout: float | None = None
@@ -112,7 +112,7 @@ class Client:
         """The text of some ids."""
         request = pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
         with translated():
-            return str((self._call("Detokenize", request, timeout)).text)
+            return str(self._call("Detokenize", request, timeout).text)
 
     def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
         """The model, the limits and the features."""
