@@ -47,6 +47,8 @@ class Options(TypedDict, total=False):
     json_schema: str | Mapping[str, Any] | None
     regex: str | None
     one_of: Sequence[str] | None
+    resume: pb.Resume | None
+    priority: int | None
 
 
 class _ChatFields(TypedDict, total=False):

@@ -27,14 +27,16 @@ if _version_not_supported:
 
 class AdminStub(object):
     """Changes what this one server holds, until it ends. It shares TextGeneration's port.
+    Every call needs the metadata `authorization`, with "Bearer " and the admin key.
 
     Errors:
-    PERMISSION_DENIED   The server was started without --runtime-adapters.
+    PERMISSION_DENIED   The server has no admin key or, for an adapter, was started without --runtime-adapters.
+    UNAUTHENTICATED     The call does not have the admin key.
     INVALID_ARGUMENT    The adapter cannot be read, does not fit the model or uses an option that is not implemented.
     ALREADY_EXISTS      The name is taken.
     NOT_FOUND           No adapter has the name.
     RESOURCE_EXHAUSTED  Too many adapters are waiting to load.
-    UNAVAILABLE         The server is starting or stopping.
+    UNAVAILABLE         The server is starting or stopping, or the model is unloaded or cannot be loaded.
     """
 
     def __init__(self, channel):
@@ -53,18 +55,30 @@ class AdminStub(object):
                 request_serializer=tokenloom_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.UnloadModel = channel.unary_unary(
+                '/tokenloom.v1.Admin/UnloadModel',
+                request_serializer=tokenloom_dot_v1_dot_admin__pb2.UnloadModelRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_admin__pb2.UnloadModelResponse.FromString,
+                _registered_method=True)
+        self.LoadModel = channel.unary_unary(
+                '/tokenloom.v1.Admin/LoadModel',
+                request_serializer=tokenloom_dot_v1_dot_admin__pb2.LoadModelRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_admin__pb2.LoadModelResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
     """Changes what this one server holds, until it ends. It shares TextGeneration's port.
+    Every call needs the metadata `authorization`, with "Bearer " and the admin key.
 
     Errors:
-    PERMISSION_DENIED   The server was started without --runtime-adapters.
+    PERMISSION_DENIED   The server has no admin key or, for an adapter, was started without --runtime-adapters.
+    UNAUTHENTICATED     The call does not have the admin key.
     INVALID_ARGUMENT    The adapter cannot be read, does not fit the model or uses an option that is not implemented.
     ALREADY_EXISTS      The name is taken.
     NOT_FOUND           No adapter has the name.
     RESOURCE_EXHAUSTED  Too many adapters are waiting to load.
-    UNAVAILABLE         The server is starting or stopping.
+    UNAVAILABLE         The server is starting or stopping, or the model is unloaded or cannot be loaded.
     """
 
     def LoadAdapter(self, request, context):
@@ -76,6 +90,22 @@ class AdminServicer(object):
 
     def UnloadAdapter(self, request, context):
         """Frees an adapter's name at once, and its memory when the requests that are using it have ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadModel(self, request, context):
+        """Fails readiness, gives open requests the grace period, and ends the shards. It answers when their memory is free.
+        It does nothing if the model is unloaded, and goes on if the call is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LoadModel(self, request, context):
+        """Loads the same model and adapters again, and answers when the server is ready.
+        It does nothing if the model is loaded, and goes on if the call is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -94,6 +124,16 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=tokenloom_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
             ),
+            'UnloadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadModel,
+                    request_deserializer=tokenloom_dot_v1_dot_admin__pb2.UnloadModelRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_admin__pb2.UnloadModelResponse.SerializeToString,
+            ),
+            'LoadModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadModel,
+                    request_deserializer=tokenloom_dot_v1_dot_admin__pb2.LoadModelRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_admin__pb2.LoadModelResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tokenloom.v1.Admin', rpc_method_handlers)
@@ -104,14 +144,16 @@ def add_AdminServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Admin(object):
     """Changes what this one server holds, until it ends. It shares TextGeneration's port.
+    Every call needs the metadata `authorization`, with "Bearer " and the admin key.
 
     Errors:
-    PERMISSION_DENIED   The server was started without --runtime-adapters.
+    PERMISSION_DENIED   The server has no admin key or, for an adapter, was started without --runtime-adapters.
+    UNAUTHENTICATED     The call does not have the admin key.
     INVALID_ARGUMENT    The adapter cannot be read, does not fit the model or uses an option that is not implemented.
     ALREADY_EXISTS      The name is taken.
     NOT_FOUND           No adapter has the name.
     RESOURCE_EXHAUSTED  Too many adapters are waiting to load.
-    UNAVAILABLE         The server is starting or stopping.
+    UNAVAILABLE         The server is starting or stopping, or the model is unloaded or cannot be loaded.
     """
 
     @staticmethod
@@ -158,6 +200,60 @@ class Admin(object):
             '/tokenloom.v1.Admin/UnloadAdapter',
             tokenloom_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
             tokenloom_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Admin/UnloadModel',
+            tokenloom_dot_v1_dot_admin__pb2.UnloadModelRequest.SerializeToString,
+            tokenloom_dot_v1_dot_admin__pb2.UnloadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Admin/LoadModel',
+            tokenloom_dot_v1_dot_admin__pb2.LoadModelRequest.SerializeToString,
+            tokenloom_dot_v1_dot_admin__pb2.LoadModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,7 +45,7 @@ FINISH_REASON_FORMAT_COMPLETE: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "prompt", "prompt_token_ids", "chat", "infill", "add_special_tokens", "truncate", "truncation_side", "max_new_tokens", "min_new_tokens", "n", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "bad_words", "stop", "stop_token_ids", "include_stop", "ignore_eos", "skip_special_tokens", "logprobs", "top_logprobs", "prompt_logprobs", "tokens_per_message", "json_object", "json_schema", "regex", "one_of")
+    __slots__ = ("model", "prompt", "prompt_token_ids", "chat", "infill", "add_special_tokens", "truncate", "truncation_side", "max_new_tokens", "min_new_tokens", "n", "do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "bad_words", "stop", "stop_token_ids", "include_stop", "ignore_eos", "skip_special_tokens", "logprobs", "top_logprobs", "prompt_logprobs", "tokens_per_message", "json_object", "json_schema", "regex", "one_of", "resume", "priority")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,8 @@ class GenerateRequest(_message.Message):
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     REGEX_FIELD_NUMBER: _ClassVar[int]
     ONE_OF_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
     model: str
     prompt: str
     prompt_token_ids: TokenIds
@@ -125,7 +127,17 @@ class GenerateRequest(_message.Message):
     json_schema: str
     regex: str
     one_of: Texts
-    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., prompt_token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., infill: _Optional[_Union[Infill, _Mapping]] = ..., add_special_tokens: bool = ..., truncate: _Optional[int] = ..., truncation_side: _Optional[_Union[TruncationSide, str]] = ..., max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., n: _Optional[int] = ..., do_sample: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., bad_words: _Optional[_Iterable[str]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., include_stop: bool = ..., ignore_eos: bool = ..., skip_special_tokens: bool = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ..., prompt_logprobs: bool = ..., tokens_per_message: _Optional[int] = ..., json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., one_of: _Optional[_Union[Texts, _Mapping]] = ...) -> None: ...
+    resume: Resume
+    priority: int
+    def __init__(self, model: _Optional[str] = ..., prompt: _Optional[str] = ..., prompt_token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., infill: _Optional[_Union[Infill, _Mapping]] = ..., add_special_tokens: bool = ..., truncate: _Optional[int] = ..., truncation_side: _Optional[_Union[TruncationSide, str]] = ..., max_new_tokens: _Optional[int] = ..., min_new_tokens: _Optional[int] = ..., n: _Optional[int] = ..., do_sample: bool = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., bad_words: _Optional[_Iterable[str]] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., include_stop: bool = ..., ignore_eos: bool = ..., skip_special_tokens: bool = ..., logprobs: bool = ..., top_logprobs: _Optional[int] = ..., prompt_logprobs: bool = ..., tokens_per_message: _Optional[int] = ..., json_object: bool = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., one_of: _Optional[_Union[Texts, _Mapping]] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ..., priority: _Optional[int] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("choices", "fingerprint")
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    choices: _containers.RepeatedCompositeFieldContainer[TokenIds]
+    fingerprint: str
+    def __init__(self, choices: _Optional[_Iterable[_Union[TokenIds, _Mapping]]] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Texts(_message.Message):
     __slots__ = ("texts",)
@@ -238,7 +250,7 @@ class Choice(_message.Message):
     def __init__(self, index: _Optional[int] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., stop: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ...) -> None: ...
 
 class Details(_message.Message):
-    __slots__ = ("request_id", "seed", "fingerprint", "prompt_tokens", "cached_tokens", "generated_tokens", "queue_time", "generation_time")
+    __slots__ = ("request_id", "seed", "fingerprint", "prompt_tokens", "cached_tokens", "generated_tokens", "queue_time", "generation_time", "fingerprint_changed")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
@@ -247,6 +259,7 @@ class Details(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     QUEUE_TIME_FIELD_NUMBER: _ClassVar[int]
     GENERATION_TIME_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_CHANGED_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     seed: int
     fingerprint: str
@@ -255,7 +268,8 @@ class Details(_message.Message):
     generated_tokens: int
     queue_time: _duration_pb2.Duration
     generation_time: _duration_pb2.Duration
-    def __init__(self, request_id: _Optional[str] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., queue_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., generation_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ...) -> None: ...
+    fingerprint_changed: bool
+    def __init__(self, request_id: _Optional[str] = ..., seed: _Optional[int] = ..., fingerprint: _Optional[str] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., queue_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., generation_time: _Optional[_Union[_duration_pb2.Duration, _Mapping]] = ..., fingerprint_changed: bool = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("text", "choices", "details", "prompt_logprobs")

@@ -28,13 +28,24 @@ if _version_not_supported:
 class TextGenerationStub(object):
     """Generates text with the one model that this server holds.
 
+    Metadata, all of it optional:
+    authorization       "Bearer " and an API key, if the server has keys.
+    x-tenant-id         Whose share of the server and whose cached prefixes the call uses: 1 to 128 printable ASCII
+    characters. With authentication on, the key or the certificate decides in its place.
+    x-request-id        The id for the logs and for `Details`, of the same form. Default: the server makes one.
+    traceparent         The W3C trace to continue.
+
     Errors carry google.rpc details:
     INVALID_ARGUMENT    BadRequest names the field, and the message gives its range. It can also end a reply midway,
     if its format grows too complex to follow or its bans leave no token.
     NOT_FOUND           `model` names nothing that is served here.
-    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
-    UNAVAILABLE         The server is starting or stopping.
-    INTERNAL            The model's output for this request was not finite, or the fallback's model raised an error.
+    UNAUTHENTICATED     The API key is missing or unknown.
+    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full, or too long for the call's deadline. Without it, the message
+    is over `payload_limit`.
+    UNAVAILABLE         The server is starting or stopping, its model is unloaded, or its shards cannot be restarted.
+    Try another replica, and continue a stream there with `resume`.
+    INTERNAL            The model's output for this request was not finite, the fallback's model raised an error, or
+    the request crashes the shards.
     """
 
     def __init__(self, channel):
@@ -78,13 +89,24 @@ class TextGenerationStub(object):
 class TextGenerationServicer(object):
     """Generates text with the one model that this server holds.
 
+    Metadata, all of it optional:
+    authorization       "Bearer " and an API key, if the server has keys.
+    x-tenant-id         Whose share of the server and whose cached prefixes the call uses: 1 to 128 printable ASCII
+    characters. With authentication on, the key or the certificate decides in its place.
+    x-request-id        The id for the logs and for `Details`, of the same form. Default: the server makes one.
+    traceparent         The W3C trace to continue.
+
     Errors carry google.rpc details:
     INVALID_ARGUMENT    BadRequest names the field, and the message gives its range. It can also end a reply midway,
     if its format grows too complex to follow or its bans leave no token.
     NOT_FOUND           `model` names nothing that is served here.
-    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
-    UNAVAILABLE         The server is starting or stopping.
-    INTERNAL            The model's output for this request was not finite, or the fallback's model raised an error.
+    UNAUTHENTICATED     The API key is missing or unknown.
+    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full, or too long for the call's deadline. Without it, the message
+    is over `payload_limit`.
+    UNAVAILABLE         The server is starting or stopping, its model is unloaded, or its shards cannot be restarted.
+    Try another replica, and continue a stream there with `resume`.
+    INTERNAL            The model's output for this request was not finite, the fallback's model raised an error, or
+    the request crashes the shards.
     """
 
     def Generate(self, request, context):
@@ -173,13 +195,24 @@ def add_TextGenerationServicer_to_server(servicer, server):
 class TextGeneration(object):
     """Generates text with the one model that this server holds.
 
+    Metadata, all of it optional:
+    authorization       "Bearer " and an API key, if the server has keys.
+    x-tenant-id         Whose share of the server and whose cached prefixes the call uses: 1 to 128 printable ASCII
+    characters. With authentication on, the key or the certificate decides in its place.
+    x-request-id        The id for the logs and for `Details`, of the same form. Default: the server makes one.
+    traceparent         The W3C trace to continue.
+
     Errors carry google.rpc details:
     INVALID_ARGUMENT    BadRequest names the field, and the message gives its range. It can also end a reply midway,
     if its format grows too complex to follow or its bans leave no token.
     NOT_FOUND           `model` names nothing that is served here.
-    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full. Without it, the message is over `payload_limit`.
-    UNAVAILABLE         The server is starting or stopping.
-    INTERNAL            The model's output for this request was not finite, or the fallback's model raised an error.
+    UNAUTHENTICATED     The API key is missing or unknown.
+    RESOURCE_EXHAUSTED  With RetryInfo, the queue is full, or too long for the call's deadline. Without it, the message
+    is over `payload_limit`.
+    UNAVAILABLE         The server is starting or stopping, its model is unloaded, or its shards cannot be restarted.
+    Try another replica, and continue a stream there with `resume`.
+    INTERNAL            The model's output for this request was not finite, the fallback's model raised an error, or
+    the request crashes the shards.
     """
 
     @staticmethod
