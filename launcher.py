@@ -37,8 +37,12 @@ def _count(
     )
 
 
-def _seconds(variable: str, help: str) -> Any:
-    return typer.Option(envvar=variable, help=help, min=0.1, max=_LARGEST // 1000, metavar="SECONDS")
+def _seconds(variable: str, help: str, least: float = 0.1) -> Any:
+    return typer.Option(envvar=variable, help=help, min=least, max=_LARGEST // 1000, metavar="SECONDS")
+
+
+def _text(variable: str | list[str], metavar: str, help: str) -> Any:
+    return typer.Option(envvar=variable, help=help, metavar=metavar)
 
 
 Revision = Annotated[
@@ -76,6 +80,11 @@ def _command(json_output: bool = False) -> Iterator[None]:
         raise typer.Exit(1) from None
     finally:
         gc.freeze()  # Otherwise the interpreter's exit searches all that transformers imported for garbage.
+
+
+@app.callback()
+def _before_any_command() -> None:
+    settings.drop_service_links()
 
 
 @app.command()
@@ -146,7 +155,7 @@ def serve(
     runtime_adapters: Annotated[
         bool,
         typer.Option(
-            "--runtime-adapters", envvar="TOKENLOOM_RUNTIME_ADAPTERS", help="Let any caller load and unload adapters."
+            "--runtime-adapters", envvar="TOKENLOOM_RUNTIME_ADAPTERS", help="Let Admin load and unload adapters."
         ),
     ] = False,
     json_output: JsonOutput = False,
@@ -166,17 +175,61 @@ def serve(
         float, _seconds("TOKENLOOM_STARTUP_TIMEOUT", "For each phase of the start but the download.")
     ] = Settings.startup_timeout,
     step_timeout: Annotated[
-        float, _seconds("TOKENLOOM_STEP_TIMEOUT", "For one step; a longer one ends the server.")
+        float, _seconds("TOKENLOOM_STEP_TIMEOUT", "For one step; a longer one restarts the shards.")
     ] = Settings.step_timeout,
     max_connection_age: Annotated[
         float, _seconds("TOKENLOOM_MAX_CONNECTION_AGE", "gRPC callers reconnect after this; open calls go on.")
     ] = Settings.max_connection_age,
+    max_restarts: Annotated[
+        int, _count("TOKENLOOM_MAX_RESTARTS", "Restarts of the shards in a row, before the server ends.", 0)
+    ] = Settings.max_restarts,
+    drain_delay: Annotated[
+        float, _seconds("TOKENLOOM_DRAIN_DELAY", "After SIGTERM, new requests are taken for this long.", 0)
+    ] = Settings.drain_delay,
+    graceful_termination_timeout: Annotated[
+        float, _seconds("GRACEFUL_TERMINATION_TIMEOUT", "Open requests then have this long to finish.", 0)
+    ] = Settings.graceful_termination_timeout,
+    api_key: Annotated[str | None, _text("API_KEY", "KEY", "A key for callers, of the tenant 'default'.")] = None,
+    api_keys: Annotated[str | None, _text("TOKENLOOM_API_KEYS", "TENANT=KEY,...", "Keys for callers.")] = None,
+    api_keys_file: Annotated[Path | None, _text("TOKENLOOM_API_KEYS_FILE", "FILE", "The same, one a line.")] = None,
+    admin_key: Annotated[str | None, _text("TOKENLOOM_ADMIN_KEY", "KEY", "Turns the Admin service on.")] = None,
+    admin_key_file: Annotated[Path | None, _text("TOKENLOOM_ADMIN_KEY_FILE", "FILE", "The same, from a file.")] = None,
+    tls_cert: Annotated[Path | None, _text("TOKENLOOM_TLS_CERT", "FILE", "Turns TLS on, with this PEM chain.")] = None,
+    tls_key: Annotated[Path | None, _text("TOKENLOOM_TLS_KEY", "FILE", "Its key, if that is not in it.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _text("TOKENLOOM_TLS_CLIENT_CA", "FILE", "Callers need a certificate from this authority.")
+    ] = None,
+    probe_port: Annotated[
+        int | None, _count("TOKENLOOM_PROBE_PORT", "A plaintext port for gRPC health checks.", 0, 65535)
+    ] = None,
+    prometheus_port: Annotated[
+        int | None, _count("PROMETHEUS_PORT", "A plaintext port for /metrics and HTTP probes.", 0, 65535)
+    ] = None,
+    otlp_endpoint: Annotated[str | None, _text("OTLP_ENDPOINT", "URL", "Sends traces there, over gRPC.")] = None,
+    otlp_service_name: Annotated[
+        str, _text("OTLP_SERVICE_NAME", "NAME", "The server's name in them.")
+    ] = Settings.otlp_service_name,
+    num_hosts: Annotated[
+        int,
+        typer.Option(envvar=["TOKENLOOM_NUM_HOSTS", "LWS_GROUP_SIZE"], help="Hosts to spread the shards over.", min=1),
+    ] = Settings.num_hosts,
+    host_rank: Annotated[
+        int, typer.Option(envvar=["TOKENLOOM_HOST_RANK", "LWS_WORKER_INDEX"], help="0 runs the router.", min=0)
+    ] = Settings.host_rank,
+    master_addr: Annotated[
+        str | None, _text(["LWS_LEADER_ADDRESS", "MASTER_ADDR"], "HOST", "The first host's address.")
+    ] = None,
+    master_port: Annotated[int, _count("MASTER_PORT", "Where the others join it.", most=65535)] = Settings.master_port,
+    cluster_secret: Annotated[
+        str | None, _text("TOKENLOOM_CLUSTER_SECRET", "SECRET", "What the hosts know each other by.")
+    ] = None,
     **tgi: Any,
 ) -> None:
     """Serve a model over gRPC and HTTP."""
     flags = locals().copy()
     with _command(json_output):
         tgi_flags.apply(flags.pop("tgi"))
+        settings.refuse_empty_secrets()
         from tokenloom_cli.serve import serve
 
         stops = default_stop or [stop for stop in [os.environ.get("DEFAULT_STOP")] if stop]

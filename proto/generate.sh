@@ -10,5 +10,6 @@ generate() {
 
 generate client tokenloom/v1/admin.proto
 generate client tokenloom/v1/generation.proto
+generate common tokenloom_common/wire/host.proto
 generate common tokenloom_common/wire/shard.proto
 generate router tokenloom_router/api/kserve/inference.proto

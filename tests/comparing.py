@@ -78,6 +78,7 @@ def probes(server, adapter):
             **common,
         ),
         request(ids[:5], json_schema=schema, n=2, **sampled),
+        request(ids[:20], resume={"choices": [{"ids": ids[20:25]}]}, n=2, priority=1, **sampled),
         *(probe for feature, probe in by_feature.items() if feature in info.features),
     ]
 

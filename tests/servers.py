@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,7 +14,10 @@ import grpc
 import httpx2
 import psutil
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from prometheus_client.parser import text_string_to_metric_families
 
+from tokenloom.v1 import admin_pb2, admin_pb2_grpc
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 
@@ -22,6 +26,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 # Generous, because a deadline here only turns a hang into a failure.
 PATIENCE = 120
+ADMIN_KEY = "for-operators"
 
 
 def extended(*values):
@@ -69,6 +74,10 @@ def chat(*contents, system=None, **fields):
     return pb.Chat(messages=[*([{"role": "system", "content": system}] if system else []), *messages], **fields)
 
 
+def bearer(key):
+    return [("authorization", f"Bearer {key}")]
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
@@ -77,8 +86,8 @@ def is_alive(process):
 
 
 class Server:
-    def __init__(self, model, *flags, env=None):
-        command = [LAUNCHER, "serve", "--json-output", "--port", "0", "--grpc-port", "0"]
+    def __init__(self, model, *flags, env=None, prefix=()):
+        command = [*prefix, LAUNCHER, "serve", "--json-output", "--port", "0", "--grpc-port", "0"]
         command += [*(["--model-id", model] if model else []), *flags]
         self.process = subprocess.Popen(
             map(str, command), stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
@@ -101,12 +110,13 @@ class Server:
 
     def connect(self, log):
         self.address, self.url = log["grpc_address"], "http://" + log["http_address"]
+        self._bound = log
         self.channel = grpc.insecure_channel(self.address, [("grpc.max_receive_message_length", -1)])
         self.stub = pb_grpc.TextGenerationStub(self.channel)
         self.http = httpx2.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
 
     def close(self):
-        self.process.terminate()
+        self.process.send_signal(signal.SIGINT)
         self.process.wait(PATIENCE)
         for child in filter(is_alive, self._children.values()):
             child.kill()
@@ -117,6 +127,35 @@ class Server:
         with contextlib.suppress(psutil.NoSuchProcess):
             self._children |= {child.pid: child for child in psutil.Process(self.process.pid).children()}
         return list(dict(sorted(self._children.items())).values())
+
+    @property
+    def ranks(self):
+        """The shards that are alive."""
+        return [child for child in self.children[1:] if is_alive(child)]
+
+    def probes(self, kind):
+        """Whether the gRPC probe passes, and the HTTP one's status. Each is on its own port, if there is one."""
+        with grpc.insecure_channel(self._bound.get("probe_address", self.address)) as channel:
+            ask = health_pb2.HealthCheckRequest(service=kind)
+            reply = health_pb2_grpc.HealthStub(channel).Check(ask, timeout=PATIENCE)
+        address = self._bound.get("metrics_address", self._bound["http_address"])
+        path = {"": "", "liveness": "/live", "readiness": "/ready"}[kind]
+        return reply.status == reply.SERVING, self.http.get(f"http://{address}/health{path}").status_code
+
+    def metrics(self):
+        """By each sample's name and its labels' values, but for the model's name."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            " ".join(
+                [one.name, *(value for name, value in sorted(one.labels.items()) if name != "model_name")]
+            ): one.value
+            for family in families
+            for one in family.samples
+        }
+
+    def admin(self, method, key=ADMIN_KEY, **fields):
+        call = getattr(admin_pb2_grpc.AdminStub(self.channel), method)
+        return call(getattr(admin_pb2, f"{method}Request")(**fields), metadata=bearer(key), timeout=PATIENCE)
 
     def logs(self, start=""):
         lines = list(self.lines)
@@ -166,6 +205,17 @@ class Server:
 
     def complete(self, **body):
         return self.http.post("/v1/completions", json=body)
+
+
+def stream_bits(messages):
+    """All of a stream that must be exact, choice by choice."""
+    choices = {}
+    for message in messages:
+        exact = pb.GenerateStreamResponse()
+        exact.CopyFrom(message)
+        exact.ClearField("details")
+        choices.setdefault(message.index, []).append(exact.SerializeToString(deterministic=True))
+    return choices
 
 
 def bits(response):

@@ -15,8 +15,7 @@ import checkpoints
 from checkpoints import edit_json
 from comparing import PROMPT, alone, assert_accurate, assert_same, in_a_crowd
 from fake_hub import REPO, FakeHub
-from servers import PATIENCE, Server, bits, eventually, extended, refusal
-from tokenloom.v1 import admin_pb2, admin_pb2_grpc
+from servers import ADMIN_KEY, Server, bits, eventually, extended, refusal
 
 pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 WEIGHTS = "adapter_model.safetensors"
@@ -97,18 +96,17 @@ def server(tiny_folder, lora_folder, tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     with FakeHub(lora_folder) as hub:
         env = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": str(home), "HF_HUB_OFFLINE": "0"}
-        with Server(tiny_folder, "--runtime-adapters", "--num-shard", 2, env=env) as server:
+        with Server(tiny_folder, "--runtime-adapters", "--admin-key", ADMIN_KEY, "--num-shard", 2, env=env) as server:
             yield server
         hub.shutdown()
 
 
 def load(server, name, source):
-    request = admin_pb2.LoadAdapterRequest(name=name, source=str(source))
-    return admin_pb2_grpc.AdminStub(server.channel).LoadAdapter(request, timeout=PATIENCE).adapter
+    return server.admin("LoadAdapter", name=name, source=str(source)).adapter
 
 
 def unload(server, name):
-    admin_pb2_grpc.AdminStub(server.channel).UnloadAdapter(admin_pb2.UnloadAdapterRequest(name=name), timeout=PATIENCE)
+    server.admin("UnloadAdapter", name=name)
 
 
 def probe(server, name):
@@ -118,7 +116,7 @@ def probe(server, name):
 def test_loading_is_off_by_default(tiny, lora):
     for error in refusal(load, tiny, "a", lora), refusal(unload, tiny, "a"):
         assert error.code() == grpc.StatusCode.PERMISSION_DENIED
-        assert "--runtime-adapters" in error.details()
+        assert "--admin-key" in error.details()
 
 
 def test_a_name_can_be_given_to_another_adapter_while_the_first_still_streams(server, lora, tmp_path):

@@ -1,79 +1,17 @@
-"""The real router on real sockets, over a fake shard that lets a test count steps and see the pool."""
+"""Callers that leave, and callers that are slow."""
 
 import asyncio
-import json
 import random
-from contextlib import asynccontextmanager
 
 import grpc
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
-import checkpoints
-import fake_shard
 import kserve
-from servers import PATIENCE, request
+from fake_router import ENDLESS, running, until
+from servers import request
 from tokenloom import AsyncClient
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
-from tokenloom_common.config import ChatTemplate, Deployment, Limits, Listen, TextSetup
-from tokenloom_router.adapters import Adapters
-from tokenloom_router.engine import Engine
-from tokenloom_router.listeners import Listeners
-from tokenloom_router.scheduler.blocks import BlockPool
-from tokenloom_router.scheduler.scheduler import Scheduler
-from tokenloom_router.service import Service
-
-ENDLESS = 100_000
-
-
-class Router:
-    def __init__(self, places, max_connection_age):
-        self.shard, self.scheduler = fake_shard.FakeShard(), Scheduler(BlockPool(ENDLESS // 16), 64)
-        self.steps = 0
-        self.unpaused = asyncio.Event()
-        self.unpaused.set()
-        self.engine = Engine(self.scheduler, self._run_step)
-        self.listeners = Listeners(Listen("127.0.0.1", 0, 0, 1 << 20, max_connection_age))
-        template = ChatTemplate(checkpoints.CHAT_TEMPLATE, checkpoints.CHAT_TEMPLATE, {})
-        text = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, 1, (), {}, (), (), template)
-        limits = Limits(ENDLESS - 1, ENDLESS, 64, ENDLESS, places, ENDLESS - 1, ENDLESS - 1)
-        deployment = Deployment("fake", "", "fake", "float32", "cpu", 1, "native", "", False, "", "", 1, limits, text)
-        self.service = Service(deployment, self.engine, Adapters(self.engine, launcher=None))
-
-    async def _run_step(self, step):
-        await asyncio.sleep(0.001)
-        await self.unpaused.wait()
-        self.steps += 1
-        return self.shard.run(step)
-
-    def stub(self, *options):
-        return pb_grpc.TextGenerationStub(grpc.aio.insecure_channel(self.listeners.bound.grpc_address, options))
-
-    async def post(self, path="/v1/completions", **body):
-        reader, writer = await asyncio.open_connection(*self.listeners.bound.http_address.split(":"))
-        content = json.dumps(body)
-        writer.write(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
-        return reader, writer
-
-
-@asynccontextmanager
-async def running(places=256, max_connection_age=600):
-    router = Router(places, max_connection_age)
-    await router.listeners.open()
-    await router.listeners.offer(router.service)
-    loop = asyncio.create_task(router.engine.run())
-    try:
-        async with asyncio.timeout(PATIENCE):
-            yield router
-        assert not loop.done()
-    finally:
-        loop.cancel()
-        await router.listeners.close()
-
-
-async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.002)
 
 
 async def abandon(router, stub, way, prompt, leave):

@@ -65,7 +65,9 @@ def test_a_models_own_code_runs_only_when_trusted_and_its_errors_fail_one_reques
         assert_accurate(server, model)
 
 
-@pytest.mark.parametrize("flags", [["--num-shard", 2], ["--lora-adapters", "a=/b"], ["--runtime-adapters"]], ids=str)
+@pytest.mark.parametrize(
+    "flags", [["--num-shard", 2], ["--lora-adapters", "a=/b"], ["--runtime-adapters", "--admin-key", "a"]], ids=str
+)
 def test_what_the_fallback_cannot_do_is_refused_by_name(tiny_folder, flags):
     assert f"drop {flags[0]}" in Server(tiny_folder, "--backend", "transformers", *flags).failure()
 

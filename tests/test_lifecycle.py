@@ -7,7 +7,6 @@ from itertools import pairwise
 
 import grpc
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import checkpoints
 from servers import PATIENCE, SMOL, Server, eventually, is_alive, launcher, refusal, request
@@ -15,14 +14,9 @@ from tokenloom_cli import settings
 from tokenloom_common.errors import FatalError
 
 
-def probe(server):
-    reply = health_pb2_grpc.HealthStub(server.channel).Check(health_pb2.HealthCheckRequest(), timeout=PATIENCE)
-    return reply.status == reply.SERVING, server.http.get("/health").status_code
-
-
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT], ids=str)
 def test_a_signal_ends_every_process_and_tells_open_streams(ending, tmp_path):
-    with Server(SMOL, env={"TMPDIR": str(tmp_path)}) as server:
+    with Server(SMOL, "--graceful-termination-timeout", 0.5, env={"TMPDIR": str(tmp_path)}) as server:
         stream = server.stream("a", ignore_eos=True)
         next(stream)
         server.process.send_signal(ending)
@@ -47,31 +41,6 @@ def test_no_child_outlives_a_killed_launcher(tiny_folder, moment, tmp_path):
         server.close()
 
 
-@pytest.mark.parametrize(
-    ("victim", "fault", "flags", "message"),
-    [
-        (2, signal.SIGKILL, [], "shard 1 was ended by SIGKILL"),
-        (1, signal.SIGKILL, ["--no-shared-memory"], "shard"),
-        (2, signal.SIGSTOP, ["--step-timeout", 15], "shard 1 stopped answering"),
-        (0, signal.SIGKILL, [], "router was ended by SIGKILL"),
-    ],
-    ids=str,
-)
-def test_a_fault_in_mid_stream_ends_the_server(victim, fault, flags, message):
-    with Server(SMOL, "--num-shard", 2, *flags) as server:
-        stream = server.stream("a", ignore_eos=True)
-        next(stream)
-        server.children[victim].send_signal(fault)
-        assert refusal(list, stream).code() == grpc.StatusCode.UNAVAILABLE
-        assert message in server.failure()
-
-
-def test_a_stopped_rank_is_noticed_while_idle(tiny_folder):
-    with Server(tiny_folder, "--num-shard", 2, "--step-timeout", 3) as server:
-        server.children[2].send_signal(signal.SIGSTOP)
-        assert server.failure() == "shard 1 stopped answering"
-
-
 @pytest.mark.parametrize("exchange", ["--shared-memory", "--no-shared-memory"])
 def test_idling_past_the_collective_timeout_costs_nothing(tiny_folder, exchange):
     def cpu_seconds():
@@ -91,7 +60,8 @@ def test_probes_fail_until_the_shards_are_ready_and_a_stuck_start_ends(tiny_fold
         eventually(lambda: len(server.children) == 2)
         server.connect(server.log("Loading"))
         server.children[1].send_signal(signal.SIGSTOP)
-        assert probe(server) == (False, 503)
+        assert server.probes("") == (False, 503)
+        assert server.probes("liveness") == (True, 200)
         assert refusal(server.generate, "a").code() == grpc.StatusCode.UNAVAILABLE
         assert server.complete(prompt="a").status_code == 503
         assert "shard 0 did not start within 8 s" in server.failure()
@@ -104,7 +74,7 @@ def test_probes_and_small_requests_pass_a_huge_prompt(smol):
     huge = smol.stub.Generate.future(request("Some words, 123. " * 180_000))
     moments = [time.monotonic()]
     while not huge.done():
-        assert probe(smol) == (True, 200)
+        assert smol.probes("") == (True, 200)
         assert smol.tokenize("Hello")
         moments.append(time.monotonic())
     assert "at most 8191 tokens" in huge.exception().details()

@@ -1,6 +1,5 @@
 """The real scheduler, against a fake shard."""
 
-import itertools
 import subprocess
 import sys
 import types
@@ -8,88 +7,11 @@ import types
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import fake_shard
+from simulation import Simulation
 from tokenloom_common.config import BLOCK_TOKENS, Adapter
 from tokenloom_router.errors import GenerationError
 from tokenloom_router.request import LoadedAdapter, Request
-from tokenloom_router.scheduler.blocks import BlockPool
-from tokenloom_router.scheduler.scheduler import Scheduler
-from tokenloom_router.scheduler.sequence import Finish, Sequence
-
-
-class Simulation:
-    def __init__(self, blocks, budget, window=None, paged=True):
-        self.scheduler, self.budget, self.paged = Scheduler(BlockPool(blocks), budget, window, paged), budget, paged
-        self.shard = fake_shard.FakeShard(window)
-        self.sequences, self.open, self.steps = [], {}, []
-        self._ids = itertools.count(1)
-
-    def add(self, prompt, max_new_tokens, **fields):
-        request = Request(prompt, max_new_tokens, **fields)
-        added = [Sequence(next(self._ids), request, choice) for choice in range(request.n)]
-        for sequence in added:
-            self.scheduler.add(sequence)
-            self.sequences.append(sequence)
-            self.open[sequence.id] = sequence
-        return added
-
-    def cancel(self, index):
-        if self.open:
-            self.scheduler.release(self.open.pop(list(self.open)[index % len(self.open)]))
-
-    def step(self, cancel_meanwhile=None):
-        step = self.scheduler.plan()
-        self.steps.append(step)
-        planned = {span.sequence for span in step.spans}
-        assert planned <= self.open.keys(), "an ended sequence is still computed"
-        assert not self.open or min(self.open) in planned, "the oldest is held up"
-        assert min(self.open, default=0) not in step.drop or min(self.open) in {a.sequence for a in step.admit}
-        if self.paged:
-            assert sum(len(span.tokens) for span in step.spans if len(span.tokens) > 1) <= self.budget
-        else:
-            whole = {(admit.sequence, 0, len(admit.tokens)) for admit in step.admit}
-            assert whole <= {(span.sequence, span.start, len(span.tokens)) for span in step.spans}
-        # The encoder's buffers hold the budget and one more source.
-        assert sum([len(admit.source) for admit in step.admit if admit.encode][:-1]) < self.budget
-        if cancel_meanwhile is not None:
-            self.cancel(cancel_meanwhile)
-        for sequence, update in self.scheduler.commit(step, self.shard.run(step)):
-            if update.finish:
-                del self.open[sequence.id]
-                check_output(sequence, update.finish, self.shard.window)
-        pool = self.scheduler.pool
-        assert pool.free + pool.cached + pool.held == pool.size
-        assert pool.held == len({block for sequence in self.open.values() for block in sequence.held_blocks})
-
-    def drain(self):
-        for _ in range(20_000):
-            if self.scheduler.idle:
-                break
-            self.step()
-        assert not self.open
-        assert not self.shard.sequences
-        assert self.scheduler.pool.held == 0
-
-    def computed_tokens(self):
-        return sum(len(span.tokens) for step in self.steps for span in step.spans)
-
-
-def check_output(sequence, finish, window):
-    request = sequence.request
-
-    def context(tokens):
-        adapter = request.adapter.id if request.adapter else 0
-        return fake_shard.cached(request.source + tokens[-window:], adapter, request.source)
-
-    tokens, reason = list(request.prompt), Finish.LENGTH
-    while len(tokens) < len(request.prompt) + request.max_new_tokens and reason is Finish.LENGTH:
-        tokens.append(fake_shard.next_token(context(tokens), sequence.choice))
-        reason = Finish.EOS_TOKEN if tokens[-1] in request.eos_token_ids else reason
-    assert (sequence.tokens, finish) == (tokens, reason)
-    if request.prompt_logprobs and sequence.choice == 0:
-        expected = [None] + [fake_shard.logprob(context(tokens[:at])) for at in range(1, len(request.prompt))]
-        assert [(token.id, token.logprob) for token in sequence.scored] == list(zip(tokens, expected, strict=False))
-
+from tokenloom_router.scheduler.sequence import Sequence
 
 # Few distinct prefixes, so that prompts often share blocks.
 prompts = st.builds(
@@ -106,13 +28,15 @@ arrivals = st.fixed_dictionaries(
         "prompt_logprobs": st.booleans(),
         "eos_token_ids": st.sampled_from([frozenset(), frozenset({7})]),
         "adapter": st.sampled_from([None, *(LoadedAdapter(id, Adapter("", "", f"digest {id}")) for id in (1, 2))]),
+        "tenant": st.sampled_from("aabc"),
+        "priority": st.sampled_from([0, 0, -1, 1]),
         "source": st.sampled_from([[], [], [0] * 20, [0] * 19 + [1], [0] * 16]),
     }
 )
 moves = st.one_of(
     st.tuples(st.just("add"), arrivals),
     st.tuples(st.just("run"), st.integers(1, 12)),
-    st.tuples(st.sampled_from(["cancel", "cancel in mid-step"]), st.integers(0, 9)),
+    st.tuples(st.sampled_from(["cancel", "cancel in mid-step", "crash"]), st.integers(0, 9)),
 )
 
 
@@ -122,13 +46,21 @@ moves = st.one_of(
     budget=st.integers(1, 80),
     window=st.none() | st.integers(1, 40),
     paged=st.sampled_from([True, True, True, False]),
+    streams=st.integers(1, 12),
+    alike=st.booleans(),
     script=st.lists(moves, min_size=5, max_size=40),
 )
-def test_output_is_the_undisturbed_one_whatever_happens_around_it(blocks, budget, window, paged, script):
-    simulation = Simulation(blocks, budget, window, paged)
+def test_output_is_the_undisturbed_one_whatever_happens_around_it(
+    blocks, budget, window, paged, streams, alike, script
+):
+    simulation = Simulation(blocks, budget, window, paged, streams)
     for move, value in script:
         if move == "add":
-            simulation.add(**value)
+            simulation.add(**value | ({"tenant": "a", "priority": 0} if alike else {}))
+        elif move == "crash":
+            step = simulation.scheduler.plan()
+            for blamed in simulation.crash(step, out_of_memory=value < 3):
+                assert [span.sequence for span in step.spans] == [blamed.id]
         elif move == "run":
             for _ in range(value):
                 simulation.step()
@@ -236,12 +168,16 @@ def test_layers_import_only_what_they_should():
 
 def test_a_sequence_without_its_mask_sits_out_the_step():
     simulation = Simulation(8, 80)
-    (held,), (free,) = simulation.add([1], 3), simulation.add([2], 9)
+    held = Sequence(0, Request([1], 3), 0)
+    held.matcher = matcher = types.SimpleNamespace(mask=b"", advance=lambda token: False)
+    simulation.scheduler.add(held)
+    simulation.open[held.id] = held
+    (free,) = simulation.add([2], 9)
     simulation.step()
-    held.matcher = matcher = types.SimpleNamespace(mask=None)
+    matcher.mask = None
     assert simulation.scheduler.unmasked == {held: matcher}
     step = simulation.scheduler.plan()
     assert [span.sequence for span in step.spans] == [free.id]
     simulation.scheduler.commit(step, simulation.shard.run(step))
-    held.matcher = None
+    matcher.mask = b""
     simulation.drain()

@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import pickle
 import shutil
 import tempfile
 import threading
@@ -40,14 +39,13 @@ class AdapterStore:
             raise FatalError(f"--lora-adapters: the {answer.field} of {name!r:.300} {answer.refusal}")
         return answer.adapter
 
-    def handle(self, message: object, reply: Callable[[object], None]) -> None:
+    def handle(self, message: PrepareAdapter | DiscardAdapter, reply: Callable[[object], None]) -> None:
         """Returns at once, so that the launcher goes on watching its children during a download."""
         if isinstance(message, DiscardAdapter):
             del self._bytes[message.adapter]
             shutil.rmtree(message.adapter.folder, ignore_errors=True)
             logger.bind(adapter=message.adapter.name).info(f"Unloaded the adapter {message.adapter.name!r}")
             return
-        assert isinstance(message, PrepareAdapter)
         threading.Thread(
             target=lambda: reply(self._prepare(message.name, message.source, update=True)), daemon=True
         ).start()
@@ -90,7 +88,7 @@ class AdapterStore:
         size = (1 + self._settings.num_shard) * 4 * sum(math.prod(tensor.shape) for tensor in stored.values())
         self._check_room(size)
 
-        (copy / ADAPTER_PLAN).write_bytes(pickle.dumps(plan))
+        (copy / ADAPTER_PLAN).write_text(plan.to_json())
         digest = hashlib.sha256((checkpoint.verified_sha256(copy / ADAPTER_TENSORS) + repr(plan)).encode()).hexdigest()
         adapter = Adapter(name, str(copy), digest, plan.virtual_tokens)
         self._bytes[adapter] = size

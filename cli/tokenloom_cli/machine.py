@@ -24,6 +24,11 @@ def inspect(root: Path = Path("/"), visible_cores: int | None = None) -> Machine
     return Machine(min(cores), min(memory))
 
 
+def oom_kills() -> int:
+    """How many processes the kernel has killed for want of memory."""
+    return sum(map(int, re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)))
+
+
 def _control_groups(root: Path) -> Iterator[Path]:
     """This process's cgroups, of either version, and their ancestors, whose limits bind it too."""
     for line in (root / "proc/self/cgroup").read_text().splitlines():

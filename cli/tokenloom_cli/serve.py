@@ -1,15 +1,15 @@
 """`launcher serve`, from the settings to a server that is ready."""
 
 import hashlib
-import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from importlib.metadata import version
 from multiprocessing.pool import ThreadPool
-from typing import NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
@@ -17,24 +17,29 @@ from tokenloom_cli import checkpoint, hub, machine, model, sizing, support
 from tokenloom_cli.adapters import AdapterStore
 from tokenloom_cli.settings import Backend, Settings
 from tokenloom_cli.supervisor import Supervisor, supervise
-from tokenloom_common.config import Bound, Deployment, Listen, Serving
+from tokenloom_common.config import Bound, Credentials, Deployment, Listen
 from tokenloom_common.errors import FatalError
-from tokenloom_server.config import NUMERICS_VERSION, Fallback, ShardConfig, ShardReady
+from tokenloom_common.wire import host_pb2 as wire
+from tokenloom_server.config import NUMERICS_VERSION, Fallback, ShardConfig
 from tokenloom_server.ops.kernel_paths import supported_paths
+
+if TYPE_CHECKING:
+    from loguru import Logger
 
 
 @dataclass(frozen=True)
 class Running:
     supervisor: Supervisor
-    bound: Bound
-    adapters: AdapterStore
+    bound: Bound | None  # Only the first host has ports.
 
 
-def serve(settings: Settings) -> NoReturn:
+def serve(settings: Settings) -> None:
     with started(settings, signal_status=0) as running:
-        bound = running.bound
-        logger.bind(**asdict(bound)).info(f"Ready: gRPC on {bound.grpc_address}, HTTP on {bound.http_address}")
-        running.supervisor.watch(running.adapters.handle)
+        if bound := running.bound:
+            _with_addresses(bound).info(f"Ready: gRPC on {bound.grpc_address}, HTTP on {bound.http_address}")
+        else:
+            logger.info(f"Ready to join the first host, {settings.master_addr}")
+        running.supervisor.watch(until=lambda: False)
 
 
 def read_model(settings: Settings) -> tuple[hub.Snapshot, model.Model]:
@@ -47,39 +52,33 @@ def read_model(settings: Settings) -> tuple[hub.Snapshot, model.Model]:
 
 @contextmanager
 def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
-    """A server that is ready. Leaving the block stops it, and so does a signal, which exits with `signal_status`."""
-    kernel_path = _kernel_path(settings)
-    shared_memory = settings.shared_memory and settings.num_shard > 1 and settings.backend is Backend.native
-    fds = [os.memfd_create("tokenloom")] if shared_memory else []
+    """A server that is ready, and whose supervisor must now watch it.
 
-    with supervise(settings.json_output, settings.startup_timeout, signal_status) as supervisor:
-        # All start now, so that they import their libraries while the model is resolved.
-        router = supervisor.start("router", "tokenloom_router.main")
-        shards = [supervisor.start(f"shard {rank}", "tokenloom_server.main", fds) for rank in range(settings.num_shard)]
-        for fd in fds:
-            os.close(fd)  # The shards hold it now, under the same number.
-        listen = Listen(
-            hostname=settings.hostname,
-            grpc_port=settings.grpc_port,
-            http_port=settings.port,
-            payload_limit=settings.payload_limit,
-            max_connection_age=settings.max_connection_age,
-            cors_origins=settings.cors_allow_origin,
-        )
-        (bound,) = supervisor.ask({router: listen}, Bound)
-        logger.bind(**asdict(bound)).info(f"Loading {settings.model_id}")
+    Leaving the block stops it, and so does a signal, which exits with `signal_status`.
+    """
+    kernel_path = _kernel_path(settings)
+    with supervise(settings, signal_status) as supervisor:
+        ranks, bound = supervisor.ranks, None
+        ranks.spawn()  # Now, so that they import their libraries while the model is resolved.
+        if not settings.host_rank:
+            supervisor.router.send(_listen(settings))
+            bound = supervisor.expect(Bound)
+        _with_addresses(bound).info(f"Loading {settings.model_id}")
 
         snapshot, loaded = read_model(settings)
         if isinstance(loaded.form, Fallback):
             settings, kernel_path = replace(settings, backend=Backend.transformers), ""
         host = machine.inspect()
-        size = sizing.plan(settings, loaded.footprint, len(loaded.text.decoder_start), host)
-        _log_plan(settings, loaded, kernel_path, host, size)
+        # The hosts are taken to be alike. The first one's limits hold for all.
+        hosts = machine.Machine(settings.num_hosts * host.cores, settings.num_hosts * host.memory)
+        size = sizing.plan(settings, loaded.footprint, len(loaded.text.decoder_start), hosts)
+        _log_plan(settings, loaded, kernel_path, hosts, size)
         store = AdapterStore(supervisor.folder, settings, loaded, size)
-        adapters = tuple(store.at_start(name, source) for name, source in settings.lora_adapters)
+        supervisor.on_adapter = store.handle
+        adapters = tuple(store.at_start(name, source) for name, source in settings.lora_adapters if bound)
 
-        configs = {
-            shard: ShardConfig(
+        configs = [
+            ShardConfig(
                 rank=rank,
                 shards=settings.num_shard,
                 model=loaded.form,
@@ -92,16 +91,16 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
                 kernel_path=kernel_path,
                 threads=size.threads,
                 spin=size.spin,
-                shared_memory_fd=fds[0] if fds else None,
                 timeout=settings.step_timeout,
                 limits=size.limits,
             )
-            for rank, shard in enumerate(shards)
-        }
+            for rank in ranks.ranks
+        ]
+        ranks.configure(configs)
+        if settings.num_hosts == 1:  # Several must first agree on the fingerprint.
+            ranks.obey(supervisor.expect(wire.Order))
         with ThreadPool(host.cores) as pool:
-            digests = pool.map_async(checkpoint.verified_sha256, sorted(set(loaded.files.values())))
-            supervisor.ask(configs, ShardReady)
-            fingerprint = _fingerprint(digests.get(), loaded, settings.backend, kernel_path)
+            digests = pool.map(checkpoint.verified_sha256, sorted(set(loaded.files.values())))
 
         deployment = Deployment(
             model_id=settings.model_id,
@@ -112,10 +111,9 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
             shards=settings.num_shard,
             backend=settings.backend.value,
             kernel_path=kernel_path,
-            shared_memory=shared_memory,
-            fingerprint=fingerprint,
+            shared_memory=settings.shares_memory,
+            fingerprint=_fingerprint(digests, loaded, settings.backend, kernel_path),
             version=version("tokenloom-server"),
-            step_timeout=settings.step_timeout,
             limits=size.limits,
             text=loaded.text,
             window=None if isinstance(loaded.form, Fallback) else loaded.form.architecture.window,
@@ -123,8 +121,33 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
             runtime_adapters=settings.runtime_adapters,
             served_names=settings.served_model_name,
         )
-        supervisor.ask({router: deployment}, Serving)
-        yield Running(supervisor, bound, store)
+        supervisor.drain_on_sigterm()
+        supervisor.router.send_large(deployment)
+        supervisor.watch(until=lambda: supervisor.serving)
+        yield Running(supervisor, bound)
+
+
+def _listen(settings: Settings) -> Listen:
+    given = {field.name: getattr(settings, field.name) for field in fields(Credentials)}
+    # The router works in another folder. Links stay unresolved, since Kubernetes swaps them to update a secret.
+    paths: dict[str, Any] = {name: path.absolute() for name, path in given.items() if isinstance(path, Path)}
+    return Listen(
+        hostname=settings.hostname,
+        grpc_port=settings.grpc_port,
+        http_port=settings.port,
+        payload_limit=settings.payload_limit,
+        max_connection_age=settings.max_connection_age,
+        cors_origins=settings.cors_allow_origin,
+        probe_port=settings.probe_port,
+        metrics_port=settings.prometheus_port,
+        credentials=Credentials(**given | paths),
+        otlp_endpoint=settings.otlp_endpoint,
+        otlp_service_name=settings.otlp_service_name,
+    )
+
+
+def _with_addresses(bound: Bound | None) -> "Logger":
+    return logger.bind(**{name: address for name, address in (asdict(bound) if bound else {}).items() if address})
 
 
 def _kernel_path(settings: Settings) -> str:

@@ -2,8 +2,9 @@
 
 import ipaddress
 import json
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from pathlib import Path
 
@@ -76,6 +77,51 @@ class Settings:
     startup_timeout: float = 900
     step_timeout: float = 300
     max_connection_age: float = 45
+    max_restarts: int = 5
+    drain_delay: float = 0
+    graceful_termination_timeout: float = 90
+    api_key: str | None = field(default=None, repr=False)
+    api_keys: str | None = field(default=None, repr=False)
+    api_keys_file: Path | None = None
+    admin_key: str | None = field(default=None, repr=False)
+    admin_key_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    probe_port: int | None = None
+    prometheus_port: int | None = None
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = "tokenloom"
+    num_hosts: int = 1
+    host_rank: int = 0
+    master_addr: str | None = None
+    master_port: int = 29500
+    cluster_secret: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        if not self.tls_cert and (self.tls_key or self.tls_client_ca):
+            raise FatalError("--tls-key and --tls-client-ca need --tls-cert")
+        if self.admin_key and self.admin_key_file:
+            raise FatalError("give --admin-key or --admin-key-file, not both")
+        if self.runtime_adapters and not (self.admin_key or self.admin_key_file):
+            raise FatalError("--runtime-adapters needs --admin-key or --admin-key-file")
+
+    @property
+    def shares_memory(self) -> bool:
+        return self.shared_memory and self.num_hosts == 1 < self.num_shard and self.backend is Backend.native
+
+
+def drop_service_links() -> None:
+    """For a Service named prometheus, Kubernetes sets PROMETHEUS_PORT to tcp://..., which is no setting of ours."""
+    for name in [name for name, value in os.environ.items() if name.endswith("_PORT") and value.startswith("tcp://")]:
+        del os.environ[name]
+
+
+def refuse_empty_secrets() -> None:
+    """An empty variable counts as unset, so a secret that failed to arrive would leave the server open."""
+    for name in "API_KEY", "API_KEYS", "API_KEYS_FILE", "TLS_CERT", "TLS_CLIENT_CA":
+        if os.environ.get(variable := name if name == "API_KEY" else f"TOKENLOOM_{name}") == "":
+            raise FatalError(f"{variable} is set but empty; give it a value, or unset it")
 
 
 def hostname(flag: str | None, environment: str | None) -> str:

@@ -14,15 +14,14 @@ Command = TypeVar("Command", bound=Callable[..., None])
 
 _IGNORED = (
     *("cuda_graphs", "cuda_memory_fraction", "disable_custom_kernels", "disable_grammar_support"),
-    *("enable_prefill_logprobs", "env", "graceful_termination_timeout", "master_addr", "master_port"),
+    *("enable_prefill_logprobs", "env"),
     *("max_batch_size", "max_best_of", "max_client_batch_size", "max_stop_sequences", "max_top_n_tokens"),
-    *("max_waiting_tokens", "ngrok_authtoken", "ngrok_edge", "otlp_endpoint", "otlp_service_name", "prometheus_port"),
+    *("max_waiting_tokens", "ngrok_authtoken", "ngrok_edge"),
     *("shard_uds_path", "sharded", "speculate", "usage_stats", "validation_workers", "waiting_served_ratio"),
     *("watermark_delta", "watermark_gamma"),
 )
 # Ignoring one of these would change the output, or who can reach the server.
 _REFUSED = {
-    "api_key": "the server does not authenticate callers",
     "kv_cache_dtype": "the KV cache has the model's --dtype",
     "ngrok": "the server opens no tunnel",
     "quantize": "weights are served unquantized",

@@ -1,8 +1,10 @@
 """`launcher verify`: checks a served model against transformers, and against itself."""
 
 import random
+import signal
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -95,14 +97,24 @@ def verify(settings: Settings) -> bool:
 
 @contextmanager
 def _server(settings: Settings) -> Iterator[pb_grpc.TextGenerationStub]:
-    with (
-        serve.started(settings) as running,
-        grpc.insecure_channel(running.bound.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
-    ):
+    with serve.started(replace(settings, max_restarts=0)) as running:
+        signal.signal(signal.SIGTERM, signal.getsignal(signal.SIGINT))  # There are no callers to wait for.
+        assert running.bound
+        done = threading.Event()
+
+        def watch() -> None:
+            with suppress(FatalError):  # The open request fails too.
+                running.supervisor.watch(until=done.is_set)
+
+        (watcher := threading.Thread(target=watch)).start()
         try:
-            yield pb_grpc.TextGenerationStub(channel)
+            with grpc.insecure_channel(running.bound.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+                yield pb_grpc.TextGenerationStub(channel)
         except grpc.RpcError as error:
             raise FatalError(f"a request failed with --num-shard {settings.num_shard}: {error.details()}") from None
+        finally:
+            done.set()
+            watcher.join()
 
 
 def _in_a_crowd(stub: pb_grpc.TextGenerationStub, probes: list[pb.GenerateRequest]) -> Sequence[pb.GenerateResponse]:

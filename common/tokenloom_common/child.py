@@ -3,6 +3,7 @@
 import os
 import queue
 import shutil
+import signal
 import threading
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -10,6 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 T = TypeVar("T")
+
+# SIGTERM lets a router finish its open requests. This does not.
+STOP_AT_ONCE = signal.SIGUSR1
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,6 @@ class Launcher:
         with self._sending:
             self._connection.send(message)
 
-    def ask(self, question: object, answer: type[T]) -> T:
-        self.send(question)
-        return self.receive(answer)
-
     def receive(self, kind: type[T]) -> T:
         message = self._inbox.get()
         assert isinstance(message, kind), f"expected {kind.__name__} from the launcher"
@@ -53,6 +53,5 @@ class Launcher:
             os._exit(1)
 
 
-def shard_address(rank: int) -> str:
-    """A shard's gRPC address, from inside the private folder."""
-    return f"unix:shard-{rank}.sock"
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,11 +1,28 @@
 """What the launcher and the router tell each other."""
 
+import hmac
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 
 BLOCK_TOKENS = 16
 # TGI's clients send these when they mean whatever is served.
 ANY_MODEL = ("", "tgi", "dummy")
+DEFAULT_TENANT = "default"
+
+
+@dataclass(frozen=True, repr=False)
+class Credentials:
+    """As the flags of the same names give them. The router reads the files, and reads them again when they change."""
+
+    api_key: str | None = None
+    api_keys: str | None = None
+    api_keys_file: Path | None = None
+    admin_key: str | None = None
+    admin_key_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -18,6 +35,38 @@ class Listen:
     payload_limit: int
     max_connection_age: float
     cors_origins: tuple[str, ...] = ()
+    probe_port: int | None = None
+    metrics_port: int | None = None
+    credentials: Credentials = Credentials()
+    otlp_endpoint: str | None = None
+    otlp_service_name: str = ""
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """The hosts that share the shards. The first runs the router."""
+
+    hosts: int
+    host: int
+    address: str
+    port: int
+    secret: str = field(repr=False)
+
+    def token(self, purpose: str) -> str:
+        """One for each purpose, so that whoever is shown one cannot make another."""
+        return hmac.new(self.secret.encode(), purpose.encode(), "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Conduct:
+    """How the shards are started, restarted and stopped. Sent first."""
+
+    cluster: Cluster | None
+    max_restarts: int
+    startup_timeout: float
+    step_timeout: float
+    drain_delay: float
+    grace: float
 
 
 @dataclass(frozen=True)
@@ -26,6 +75,8 @@ class Bound:
 
     grpc_address: str
     http_address: str
+    probe_address: str | None = None
+    metrics_address: str | None = None
 
 
 @dataclass(frozen=True)
@@ -95,7 +146,7 @@ class DiscardAdapter:
 
 @dataclass(frozen=True)
 class Deployment:
-    """Sent when the shards are ready."""
+    """Sent when the model's files are checked. The shards may still be loading."""
 
     model_id: str
     commit: str
@@ -108,7 +159,6 @@ class Deployment:
     shared_memory: bool
     fingerprint: str
     version: str
-    step_timeout: float
     limits: Limits
     text: TextSetup
     window: int | None = None  # No layer sees more tokens than this.
@@ -128,4 +178,4 @@ class Deployment:
 
 @dataclass(frozen=True)
 class Serving:
-    """The router's answer to `Deployment`."""
+    """The router's answer to `Deployment`, once it is ready."""

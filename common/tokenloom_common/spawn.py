@@ -11,7 +11,7 @@ from loguru import logger
 
 from tokenloom_common import logs
 from tokenloom_common.child import Launcher
-from tokenloom_common.errors import FatalError, one_line
+from tokenloom_common.errors import FatalError, OutOfMemoryError, one_line
 
 
 def run(module: str, fd: int) -> NoReturn:
@@ -31,7 +31,8 @@ def run(module: str, fd: int) -> NoReturn:
     except FatalError as error:
         launcher.send(error)
     except MemoryError:
-        launcher.send(FatalError(f"{name} ran out of memory; lower --max-batch-total-tokens or use a smaller model"))
+        remedy = "lower --max-batch-total-tokens or use a smaller model"
+        launcher.send(OutOfMemoryError(f"{name} ran out of memory; {remedy}"))
     except Exception as error:
         logger.exception("Unexpected error")
         launcher.send(FatalError(f"{name} failed: {one_line(error)}"))

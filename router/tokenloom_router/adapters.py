@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tokenloom_common.child import Launcher
 from tokenloom_common.config import Adapter, AdapterAnswer, DiscardAdapter, PrepareAdapter
-from tokenloom_router.engine import Engine
 from tokenloom_router.errors import InvalidArgumentError, NameTakenError, UnknownModelError
+from tokenloom_router.link import Link
 from tokenloom_router.places import Places
 from tokenloom_router.request import LoadedAdapter
+from tokenloom_router.residency import Residency
 
 _WAITING_LOADS = 16
 
@@ -19,8 +19,8 @@ _WAITING_LOADS = 16
 class Adapters:
     """An adapter stays on the shards for as long as its name, or any request, holds it."""
 
-    def __init__(self, engine: Engine, launcher: Launcher) -> None:
-        self._engine = engine
+    def __init__(self, residency: Residency, launcher: Link) -> None:
+        self._residency = residency
         self._launcher = launcher
         self._ids = itertools.count(1)
         self._holders: Counter[LoadedAdapter] = Counter()
@@ -30,7 +30,11 @@ class Adapters:
 
     async def add(self, files: Adapter) -> LoadedAdapter:
         adapter = LoadedAdapter(next(self._ids), files)
-        await self._engine.load(adapter)
+        try:
+            await self._residency.load(adapter)
+        except InvalidArgumentError:
+            self._launcher.send(DiscardAdapter(files))
+            raise
         self.by_name[files.name] = adapter
         self._holders[adapter] += 1
         return adapter
@@ -60,7 +64,8 @@ class Adapters:
             async with self._loading:
                 if name in self.by_name:
                     raise NameTakenError(f"an adapter is already named {name!r}; unload it first")
-                answer = await asyncio.to_thread(self._launcher.ask, PrepareAdapter(name, source), AdapterAnswer)
+                self._launcher.send(PrepareAdapter(name, source))
+                answer = await self._launcher.receive(AdapterAnswer)
                 if answer.adapter is None:
                     raise InvalidArgumentError(answer.field, answer.refusal)
                 return await self.add(answer.adapter)
@@ -69,5 +74,4 @@ class Adapters:
         self._holders[adapter] -= 1
         if not self._holders[adapter]:
             del self._holders[adapter]
-            self._engine.unload(adapter)
-            self._launcher.send(DiscardAdapter(adapter.files))
+            self._residency.unload(adapter, lambda: self._launcher.send(DiscardAdapter(adapter.files)))

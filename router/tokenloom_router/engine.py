@@ -2,80 +2,106 @@
 
 import asyncio
 import itertools
+import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
 from tokenloom_common.wire import shard_pb2 as wire
-from tokenloom_router.errors import UnavailableError
+from tokenloom_router.errors import RequestError
 from tokenloom_router.formats.masks import compute_masks
 from tokenloom_router.generation import Generation
-from tokenloom_router.request import LoadedAdapter, Request
-from tokenloom_router.scheduler.scheduler import Scheduler
+from tokenloom_router.request import Request
+from tokenloom_router.residency import Residency
+from tokenloom_router.scheduler.scheduler import Events, Scheduler
 from tokenloom_router.scheduler.sequence import Sequence
+from tokenloom_router.telemetry.metrics import Metrics
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, run_step: Callable[[wire.Step], Awaitable[wire.Result]]) -> None:
-        self._scheduler = scheduler
-        self._run_step = run_step
+    """It outlives the shards: `run` ends when they fail, and after `recover` it goes on with new ones."""
+
+    def __init__(self, scheduler: Scheduler, metrics: Metrics) -> None:
+        self.scheduler = scheduler
+        self._metrics = metrics
         self._ids = itertools.count(1)
         self._generations: dict[int, Generation] = {}  # By sequence.
-        self._changes = wire.Step()  # To the adapters, for the next step.
-        self._changed = asyncio.Event()  # Set when the shards have made those.
         self._work = asyncio.Event()
-        self._stopped: UnavailableError | None = None
+        self._unanswered = wire.Step()
+        self.residency = Residency(self._work.set)
+        self.steps = 0  # Those that computed tokens.
+
+    def sequences(self, request: Request) -> list[Sequence]:
+        return [Sequence(next(self._ids), request, choice) for choice in range(request.n)]
 
     @contextmanager
-    def generate(self, request: Request, streamed: bool) -> Iterator[Generation]:
+    def generate(self, generation: Generation) -> Iterator[None]:
         """Leaving the block releases the request, however it ended: done, failed, cancelled or disconnected."""
-        if self._stopped:
-            raise self._stopped
-        sequences = [Sequence(next(self._ids), request, choice) for choice in range(request.n)]
-        generation = Generation(request, sequences, streamed)
-        for sequence in sequences:
+        for sequence in generation.sequences:
             self._generations[sequence.id] = generation
-            self._scheduler.add(sequence)
+            if sequence.ending:
+                generation.deliver(sequence.ending)
+            else:
+                self.scheduler.add(sequence)
         self._work.set()
         try:
-            yield generation
+            yield
         finally:
-            for sequence in sequences:
+            for sequence in generation.sequences:
                 del self._generations[sequence.id]
-                self._scheduler.release(sequence)
+                self.scheduler.release(sequence)
 
-    async def load(self, adapter: LoadedAdapter) -> None:
-        self._changes.load.add(adapter=adapter.id, folder=adapter.files.folder)
-        self._work.set()
-        await self._changed.wait()
+    def waited_ahead(self, tenant: str, priority: int) -> float:
+        """For how long the request at the head of the line that a new one would join has waited to start."""
+        head = self.scheduler.next_waiting(tenant)
+        return self._generations[head.id].seconds_unstarted if head and head.request.priority <= priority else 0
 
-    def unload(self, adapter: LoadedAdapter) -> None:
-        """Every request that used it must have been released."""
-        self._changes.unload.append(adapter.id)
-        self._work.set()
+    async def run(self, run_step: Callable[[wire.Step], Awaitable[wire.Result]]) -> NoReturn:
+        while True:
+            while self.scheduler.idle and self.residency.settled:
+                self._work.clear()
+                await self._work.wait()
+            step = self._unanswered = self.residency.next_change() or self._plan()
+            start = time.monotonic()
+            result = await run_step(step)
+            self._unanswered = wire.Step()
+            self.steps += bool(step.spans)
+            self.residency.confirm(step)
+            # Readers wake only at the next await, by which time the shards have their next step.
+            events = self.scheduler.commit(step, result)
+            self._metrics.count_step(len(step.spans), time.monotonic() - start, self._with_generations(events))
+            self._deliver(events)
 
-    async def run(self) -> NoReturn:
-        try:
-            while True:
-                while self._scheduler.idle and not self._changes.ByteSize():
-                    self._work.clear()
-                    await self._work.wait()
-                for sequence, error in compute_masks(self._scheduler.unmasked).items():
-                    self._scheduler.release(sequence)
-                    self._generations[sequence.id].deliver(error)
-                step, changed = self._scheduler.plan(), None
-                if self._changes.ByteSize():
-                    step.MergeFrom(self._changes)
-                    self._changes, self._changed, changed = wire.Step(), asyncio.Event(), self._changed
-                for admit in step.admit:
-                    self._generations[admit.sequence].start()
-                result = await self._run_step(step)
-                if changed:
-                    changed.set()
-                # Readers wake only at the next await, by which time the shards have their next step.
-                for sequence, event in self._scheduler.commit(step, result):
-                    self._generations[sequence.id].deliver(event)
-        finally:
-            self._stopped = UnavailableError("the server is stopping")
-            for generation in self._generations.values():
-                generation.deliver(self._stopped)
+    def recover(self, out_of_memory: bool = False) -> bool:
+        """The shards have ended. Returns whether a request or an adapter turned out to be the cause."""
+        step, self._unanswered = self._unanswered, wire.Step()
+        blamed = self.scheduler.restart(step, out_of_memory)
+        self._deliver(blamed)
+        return self.residency.restart(step) or bool(blamed)
+
+    def fail_all(self, error: RequestError) -> None:
+        for generation in set(self._generations.values()):
+            self._fail(generation, error)
+
+    def _plan(self) -> wire.Step:
+        self._deliver(list(compute_masks(self.scheduler.unmasked).items()))
+        step = self.scheduler.plan()
+        for admit in step.admit:
+            self._generations[admit.sequence].start()
+        return step
+
+    def _with_generations(self, events: Events) -> list[tuple[Generation, int]]:
+        """Each with the number of its new tokens."""
+        return [(self._generations[one.id], len(new.tokens)) for one, new in events if not isinstance(new, Exception)]
+
+    def _deliver(self, events: Events) -> None:
+        for sequence, event in events:
+            if isinstance(event, RequestError):
+                self._fail(self._generations[sequence.id], event)
+            else:
+                self._generations[sequence.id].deliver(event)
+
+    def _fail(self, generation: Generation, error: RequestError) -> None:
+        for sequence in generation.sequences:
+            self.scheduler.release(sequence)
+        generation.fail(error)

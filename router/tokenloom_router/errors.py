@@ -1,5 +1,6 @@
 """The ways a request can fail. Each protocol adapter maps them to its own codes."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -32,8 +33,14 @@ class SwitchedOffError(RequestError):
     pass
 
 
+class UnauthenticatedError(RequestError):
+    pass
+
+
 class OverloadedError(RequestError):
-    retry_after_seconds = 1
+    def __init__(self, message: str, wait: float) -> None:
+        super().__init__(message)
+        self.retry_after_seconds = min(max(1, math.ceil(wait)), 60)
 
 
 class UnavailableError(RequestError):

@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-import uuid
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from tokenloom_router.errors import RequestError
 from tokenloom_router.request import Request
@@ -12,23 +11,24 @@ from tokenloom_router.scheduler.sequence import Sequence, Token, Update
 
 
 class Generation:
-    """Buffers what the engine produces, so a step never waits for a reader.
+    """Buffers what the engine produces, so a step never waits for a reader. The request's token limit bounds it."""
 
-    The buffer is bounded by the request's own token limit, and the request keeps its place in the queue
-    until its reader is done.
-    """
-
-    def __init__(self, request: Request, sequences: list[Sequence], streamed: bool) -> None:
-        self.id = uuid.uuid4().hex
-        self.request = request
+    def __init__(self, id: str, sequences: list[Sequence], streamed: bool, arrived_at: float) -> None:
+        self.id = id
+        self.request: Request = sequences[0].request
         self.sequences = sequences
+        self.on_end: Callable[[], None] = lambda: None  # Called once, when the engine is done with it.
+        self._unfinished = len(sequences)
+        request = self.request
         self._gather = request.tokens_per_message if streamed else request.max_new_tokens
         self._gathering: list[list[Update]] = [[] for _ in sequences]
         self._ready: deque[Update] = deque()
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
-        self._queued_at = self._updated_at = time.monotonic()
-        self._started_at: float | None = None
+        self.arrived_at = arrived_at
+        self.queued_at = self.updated_at = time.monotonic()
+        self.started_at: float | None = None
+        self.answered_at: float | None = None
 
     @property
     def prompt_logprobs(self) -> list[Token]:
@@ -44,28 +44,55 @@ class Generation:
         return sum(sequence.generated for sequence in self.sequences)
 
     @property
+    def new_tokens(self) -> int:
+        """Without those that it was resumed from."""
+        return self.generated_tokens - sum(map(len, self.request.resumed))
+
+    @property
+    def ended(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def seconds_unstarted(self) -> float:
+        return 0 if self.started_at else time.monotonic() - self.queued_at
+
+    @property
     def queue_seconds(self) -> float:
-        return (self._started_at or self._updated_at) - self._queued_at
+        return (self.started_at or (self.updated_at if self.ended else time.monotonic())) - self.queued_at
 
     @property
     def generation_seconds(self) -> float:
-        return self._updated_at - (self._started_at or self._updated_at)
+        return self.updated_at - (self.started_at or self.updated_at)
 
     def start(self) -> None:
-        self._started_at = self._started_at or time.monotonic()
+        self.started_at = self.started_at or time.monotonic()
 
-    def deliver(self, event: Update | RequestError) -> None:
-        self._updated_at = time.monotonic()
-        if isinstance(event, RequestError):
-            self._error = event
-        else:
-            parts = self._gathering[event.choice]
-            parts.append(event)
-            if not event.finish and len(parts) < self._gather:
-                return
+    def deliver(self, update: Update) -> None:
+        self.updated_at = time.monotonic()
+        parts = self._gathering[update.choice]
+        parts.append(update)
+        if update.finish or len(parts) >= self._gather:
             self._ready.append(Update.join(parts))
             parts.clear()
+            self._changed.set()
+        if update.finish:
+            self._finish(1)
+
+    def fail(self, error: RequestError) -> None:
+        """The reader gets it after what is buffered."""
+        self._error = self._error or error
         self._changed.set()
+        self._finish(self._unfinished)
+
+    def abandon(self, error: RequestError) -> None:
+        self._ready.clear()
+        self.fail(error)
+
+    def _finish(self, choices: int) -> None:
+        if self._unfinished:
+            self._unfinished -= choices
+            if self.ended:
+                self.on_end()
 
     async def updates(self) -> AsyncIterator[Update]:
         unfinished = len(self.sequences)

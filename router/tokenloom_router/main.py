@@ -2,51 +2,101 @@
 
 import asyncio
 import signal
+from typing import NoReturn
 
 import uvloop
 
-from tokenloom_common.child import Launcher
-from tokenloom_common.config import BLOCK_TOKENS, Deployment, Listen, Serving
+from tokenloom_common.child import STOP_AT_ONCE, Launcher
+from tokenloom_common.config import BLOCK_TOKENS, Conduct, Deployment, Listen, Serving
+from tokenloom_common.errors import FatalError
+from tokenloom_common.wire import host_pb2 as wire
 from tokenloom_router.adapters import Adapters
 from tokenloom_router.engine import Engine
+from tokenloom_router.errors import InvalidArgumentError
+from tokenloom_router.fleet.hosts import Hosts
+from tokenloom_router.fleet.leader import Leader
+from tokenloom_router.lifecycle import Lifecycle
+from tokenloom_router.link import Link
 from tokenloom_router.listeners import Listeners
-from tokenloom_router.scheduler.blocks import BlockPool
 from tokenloom_router.scheduler.scheduler import Scheduler
 from tokenloom_router.service import Service
-from tokenloom_router.shards import Shards
+from tokenloom_router.tasks import first_of
 
 
-async def route(launcher: Launcher) -> None:
-    listeners = Listeners(launcher.receive(Listen))
-    await listeners.open()
-    launcher.send(listeners.bound)
+class Router:
+    def __init__(self, link: Link, conduct: Conduct, listen: Listen) -> None:
+        self._link = link
+        self._hosts = Hosts(conduct.cluster.hosts if conduct.cluster else 1)
+        self._leader = conduct.cluster and Leader(conduct.cluster, self._hosts, conduct.step_timeout)
+        self._listeners: Listeners = Listeners(listen, lambda loaded: self._lifecycle.set_loaded(loaded))
+        self._lifecycle: Lifecycle = Lifecycle(conduct, self._hosts, self._listeners)
 
-    deployment = await asyncio.to_thread(launcher.receive, Deployment)
-    limits = deployment.limits
-    shards = Shards(deployment.shards, deployment.step_timeout)
-    pool = BlockPool(limits.max_batch_total_tokens // BLOCK_TOKENS)
-    scheduler = Scheduler(pool, limits.max_batch_prefill_tokens, deployment.window, paged=not deployment.fallback)
-    engine = Engine(scheduler, shards.run)
-    await shards.connect()
+    async def run(self) -> None:
+        terminated, interrupted = asyncio.Event(), asyncio.Event()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        asyncio.get_running_loop().add_signal_handler(STOP_AT_ONCE, interrupted.set)
 
-    terminated = asyncio.Event()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
+        async def drain() -> None:
+            await terminated.wait()
+            await self._lifecycle.drain()
 
-    async def serve() -> None:
-        adapters = Adapters(engine, launcher)
-        for adapter in deployment.adapters:
-            await adapters.add(adapter)
-        await listeners.offer(await asyncio.to_thread(Service, deployment, engine, adapters))
-        launcher.send(Serving())
+        await self._listeners.open()
+        self._link.send(self._listeners.bound)
+        self._hosts.arrive(0, self._link.send)
+        try:
+            await first_of(self._serve(), self._hear_reports(), drain(), interrupted.wait())
+        except FatalError as error:
+            self._lifecycle.abort(f"the server has failed: {error}")
+            raise
+        finally:
+            self._lifecycle.abort()
+            await self._listeners.close()
+            if self._leader:
+                await self._leader.close()
+
+    async def _hear_reports(self) -> NoReturn:
+        while True:
+            self._hosts.report(0, await self._link.receive(wire.Report))
+
+    async def _serve(self) -> None:
+        keeper = self._lifecycle.keeper
+        if self._leader:
+            service = await self._make_service()
+            await self._leader.open(service.deployment)
+            await keeper.start(service.deployment.limits)
+        else:  # The shards load while the launcher checks the files.
+            _, service = await asyncio.gather(keeper.start(), self._make_service())
+        await first_of(self._lifecycle.run(service), self._offer(service))
+
+    async def _make_service(self) -> Service:
+        deployment = await self._link.receive(Deployment)
+        limits, metrics = deployment.limits, self._listeners.metrics
+        scheduler = Scheduler(
+            limits.max_batch_total_tokens // BLOCK_TOKENS,
+            limits.max_batch_prefill_tokens,
+            limits.max_concurrent_requests,
+            deployment.window,
+            paged=not deployment.fallback,
+        )
+        metrics.watch(deployment.names[0], scheduler, lambda: self._lifecycle.keeper.restarts)
+        engine = Engine(scheduler, metrics)
+        return await asyncio.to_thread(Service, deployment, engine, Adapters(engine.residency, self._link))
+
+    async def _offer(self, service: Service) -> None:
+        for adapter in service.deployment.adapters:
+            try:
+                await service.adapters.add(adapter)
+            except InvalidArgumentError as error:
+                raise FatalError(f"--lora-adapters: {adapter.name!r} {error.problem}") from None
+        await self._lifecycle.offer(service)
+        self._link.send(Serving())
         await asyncio.Future()
 
-    tasks = [asyncio.ensure_future(work) for work in (engine.run(), shards.watch(), serve(), terminated.wait())]
-    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in tasks:
-        task.cancel()
-    await listeners.close()
-    await asyncio.gather(*ended)
+
+async def _route(launcher: Launcher) -> None:
+    link = Link(launcher)
+    await Router(link, await link.receive(Conduct), await link.receive(Listen)).run()
 
 
 def main(launcher: Launcher) -> None:
-    uvloop.run(route(launcher))
+    uvloop.run(_route(launcher))

@@ -1,8 +1,11 @@
-"""A bound on work in progress."""
+"""Bounds on work in progress. They refuse at once, and never wait."""
 
+import time
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from tokenloom_common.config import DEFAULT_TENANT
 from tokenloom_router.errors import OverloadedError
 
 # An input above this many bytes or characters is costly enough to be kept apart from the others.
@@ -10,19 +13,42 @@ LARGE_INPUT = 64 << 10
 
 
 class Places:
-    """Refuses at once, and never waits."""
+    """When they are all taken, a tenant still gets its equal share, on an overdraft of as many again.
+
+    Those over their share are refused until the overdraft is repaid, so nothing that was admitted is thrown out.
+    Only its places of the same or a better priority count against a tenant's share.
+    """
 
     def __init__(self, name: str, count: int) -> None:
         self._name = name
         self._count = count
-        self._taken = 0
+        self._held: dict[str, Counter[int]] = {}  # By tenant, and then by priority.
+        self._stay = 0.0  # For how many seconds a place has lately been held.
+        self.taken = 0
 
     @contextmanager
-    def take(self, count: int) -> Iterator[None]:
-        if self._taken + count > self._count:
-            raise OverloadedError(f"{self._name} is full: {self._taken} of its {self._count} places are taken")
-        self._taken += count
+    def take(self, count: int, tenant: str = DEFAULT_TENANT, priority: int = 0) -> Iterator[None]:
+        excess = self.taken + count - self._count
+        if excess > 0 and (excess > self._count or not self._within_share(count, tenant, priority)):
+            problem = f"{self._name} is full: {self.taken} of its {self._count} places are taken"
+            raise OverloadedError(problem, self._stay * excess / self._count)
+        self._change(count, tenant, priority)
+        start = time.monotonic()
         try:
             yield
         finally:
-            self._taken -= count
+            self._change(-count, tenant, priority)
+            self._stay += (time.monotonic() - start - self._stay) / 16
+
+    def _within_share(self, count: int, tenant: str, priority: int) -> bool:
+        ahead = sum(held for level, held in self._held.get(tenant, {}).items() if level <= priority)
+        return ahead + count <= max(1, self._count // (len(self._held) + (tenant not in self._held)))
+
+    def _change(self, count: int, tenant: str, priority: int) -> None:
+        self.taken += count
+        held = self._held.setdefault(tenant, Counter())
+        held[priority] += count
+        if not held[priority]:
+            del held[priority]
+        if not held:
+            del self._held[tenant]

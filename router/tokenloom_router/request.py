@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from tokenloom_common.config import Adapter
+from tokenloom_common.config import DEFAULT_TENANT, Adapter
 from tokenloom_common.decoding import Decoding
 from tokenloom_router.formats.matcher import Format, Grammar
 from tokenloom_router.tools.calls import CallSyntax, ToolCall
@@ -48,6 +48,12 @@ class Infill:
 
 
 @dataclass(frozen=True)
+class Resume:
+    choices: Sequence[Sequence[int]]
+    fingerprint: str
+
+
+@dataclass(frozen=True)
 class RawRequest:
     """What a protocol adapter builds. None means unset; the public proto documents the fields."""
 
@@ -80,6 +86,8 @@ class RawRequest:
     top_logprobs: int | None = None
     prompt_logprobs: bool | None = None
     tokens_per_message: int | None = None
+    resume: Resume | None = None
+    priority: int | None = None
     # At most one of these.
     json_object: bool = False
     json_schema: str | None = None
@@ -101,6 +109,7 @@ class RawRequest:
                 length = len(prefix) + len(suffix)
             case prompt:
                 length = len(prompt)
+        length += 8 * sum(map(len, self.resume.choices)) if self.resume else 0
         return length + sum(map(len, texts)) + 32 * len(self.one_of or ())
 
 
@@ -129,6 +138,10 @@ class Request:
     format: Format | None = None
     grammar: Grammar | None = None  # The format, once it is compiled.
     call_syntax: CallSyntax | None = None  # If the text may hold tool calls.
+    tenant: str = DEFAULT_TENANT
+    priority: int = 0
+    resumed: Sequence[list[int]] = ()  # For the first choices, the tokens that the caller already has.
+    resumed_fingerprint: str = ""
 
     @property
     def virtual_tokens(self) -> int:
@@ -144,6 +157,11 @@ class Request:
     def digest(self) -> bytes:
         """Of the input and the seed."""
         return hashlib.sha256(repr((self.input, self.decoding.seed)).encode()).digest()
+
+    @cached_property
+    def cache_scope(self) -> bytes:
+        """Blocks are shared only within one. A hit is quicker, and would show one tenant what another has sent."""
+        return hashlib.sha256(repr((self.tenant, self.adapter and self.adapter.files.digest)).encode()).digest()
 
     @cached_property
     def decoding_json(self) -> bytes:

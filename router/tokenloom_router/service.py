@@ -10,13 +10,16 @@ from typing import TypeVar
 
 from tokenloom_common.config import ANY_MODEL, Deployment
 from tokenloom_router.adapters import Adapters
+from tokenloom_router.caller import Caller
 from tokenloom_router.engine import Engine
-from tokenloom_router.errors import InvalidArgumentError, UnavailableError, UnknownModelError, blaming, each
+from tokenloom_router.errors import InvalidArgumentError, RequestError, UnknownModelError, blaming, each
 from tokenloom_router.formats.compiler import Compiler
 from tokenloom_router.generation import Generation
 from tokenloom_router.inputs.tokenizing import Prompts
+from tokenloom_router.intake import Intake
 from tokenloom_router.places import LARGE_INPUT, Places
 from tokenloom_router.request import LoadedAdapter, RawRequest, Request
+from tokenloom_router.scheduler import sequence
 from tokenloom_router.validation import Validator
 
 T = TypeVar("T")
@@ -26,11 +29,12 @@ class Service:
     def __init__(self, deployment: Deployment, engine: Engine, adapters: Adapters) -> None:
         self.deployment = deployment
         self.adapters = adapters
-        self._engine = engine
+        self.engine = engine
         self._prompts = Prompts(deployment.text.tokenizer_json)
         self._validator = Validator(deployment.text, deployment.limits, self._prompts)
         self._compiler = Compiler(deployment.text, self._prompts)
-        self._queue = Places("the queue", deployment.limits.max_concurrent_requests)
+        self.intake = Intake(deployment.limits.max_concurrent_requests, engine.waited_ahead)
+        self._last_failure: RequestError | None = None
         self._text_calls = Places("the tokenizer's queue", deployment.limits.max_concurrent_requests)
         # Megabytes of text take seconds and much memory to tokenize. They go one at a time, beside the rest.
         self._small_lane, self._large_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -38,29 +42,42 @@ class Service:
         self.can_infill = self._validator.can_infill
 
     @asynccontextmanager
-    async def generate(self, raws: Sequence[RawRequest], streamed: bool) -> AsyncIterator[list[Generation]]:
+    async def generate(
+        self, caller: Caller, raws: Sequence[RawRequest], streamed: bool
+    ) -> AsyncIterator[list[Generation]]:
         """Start all of the requests or none."""
         choices = sum(each(raws, self._count_choices))
         limit = self.deployment.limits.max_concurrent_requests
         if choices > limit:
             raise InvalidArgumentError("n", f"may add up to at most {limit} over a batch, but adds up to {choices}")
-        with self._queue.take(choices), ExitStack() as stack:
+        tenant, priority, failure = caller.tenant, max(raw.priority or 0 for raw in raws), self._last_failure
+        with self.intake.enter(caller, choices, priority) as step_aside, ExitStack() as stack:
             adapters = {raw.model: stack.enter_context(self.adapters.hold(raw.model)) for raw in raws}
+            prepared = await self._prepare(raws, lambda raw: self._validator.validate(raw, adapters[raw.model], tenant))
+            if self._last_failure and self._last_failure is not failure:
+                raise self._last_failure
+            generations = [Generation(caller.request_id, one, streamed, caller.arrived_at) for one in prepared]
+            caller.generations = generations
 
-            def validate(raw: RawRequest) -> Request:
-                return self._validator.validate(raw, adapters[raw.model])
+            def on_end() -> None:
+                if streamed and all(generation.ended for generation in generations):
+                    step_aside()
 
-            requests = await self._off_loop(sum(raw.size for raw in raws), lambda: each(raws, validate))
-            for index, request in enumerate(requests):
-                if request.format:
-                    with blaming(index):
-                        requests[index] = replace(request, grammar=await self._compiler.compile(request.format))
-            yield [stack.enter_context(self._engine.generate(request, streamed)) for request in requests]
+            for generation in generations:
+                generation.on_end = on_end
+                stack.enter_context(self.engine.generate(generation))
+                stack.callback(setattr, generation, "on_end", lambda: None)  # Or they would hold each other.
+            yield generations
 
-    async def with_text(self, model: str, size: int, work: Callable[[Prompts, Validator], T]) -> T:
+    def fail_all(self, error: RequestError) -> None:
+        """Also those that are still being validated."""
+        self._last_failure = error
+        self.engine.fail_all(error)
+
+    async def with_text(self, caller: Caller, model: str, size: int, work: Callable[[Prompts, Validator], T]) -> T:
         """Tokenize or detokenize off the event loop. It takes no place in the generation queue."""
         self.check_model(model)
-        with self._text_calls.take(1):
+        with self._text_calls.take(1, caller.tenant):
             return await self._off_loop(size, lambda: work(self._prompts, self._validator))
 
     def fingerprint(self, adapter: LoadedAdapter | None) -> str:
@@ -77,6 +94,24 @@ class Service:
         """The text of a validated prompt."""
         return self._prompts.decode(ids, skip_special_tokens=False)
 
+    async def _prepare(
+        self, raws: Sequence[RawRequest], validate: Callable[[RawRequest], Request]
+    ) -> list[list[sequence.Sequence]]:
+        size = sum(raw.size for raw in raws)
+        requests = await self._off_loop(size, lambda: each(raws, validate))
+        for index, request in enumerate(requests):
+            if request.format:
+                with blaming(index):
+                    requests[index] = replace(request, grammar=await self._compiler.compile(request.format))
+        prepared = [self.engine.sequences(request) for request in requests]
+        if any(request.resumed for request in requests):
+            await self._off_loop(size, lambda: each(prepared, self._replay))
+        return prepared
+
+    def _replay(self, choices: list[sequence.Sequence]) -> None:
+        for choice in choices:
+            choice.replay(self.vocabulary)
+
     def _count_choices(self, raw: RawRequest) -> int:
         self.check_model(raw.model)
         return self._validator.choices(raw)
@@ -90,16 +125,3 @@ class Service:
     async def _off_loop(self, size: int, work: Callable[[], T]) -> T:
         lane = self._large_lane if size > LARGE_INPUT else self._small_lane
         return await asyncio.get_running_loop().run_in_executor(lane, work)
-
-
-class Gate:
-    """Holds the service while it is ready. The ports are open before and after that."""
-
-    def __init__(self) -> None:
-        self.ready: Service | None = None
-
-    @property
-    def service(self) -> Service:
-        if self.ready is None:
-            raise UnavailableError("the server is starting or stopping")
-        return self.ready

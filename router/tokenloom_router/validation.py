@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tokenloom_common.config import Limits, TextSetup
+from tokenloom_common.config import DEFAULT_TENANT, Limits, TextSetup
 from tokenloom_common.decoding import Decoding, Sampling
 from tokenloom_common.errors import FatalError
 from tokenloom_router.checks import at_most, number
@@ -60,7 +60,7 @@ class Validator:
                 number(field, extreme, 0, 0, self._text.vocab_size - 1, " (a token id)")
         return list(ids)
 
-    def validate(self, raw: RawRequest, adapter: LoadedAdapter | None = None) -> Request:
+    def validate(self, raw: RawRequest, adapter: LoadedAdapter | None = None, tenant: str = DEFAULT_TENANT) -> Request:
         total = self._limits.max_total_tokens
         number("max_new_tokens", raw.max_new_tokens, 0, 0, self._limits.max_output_tokens)
         at_most("stop_token_ids", raw.stop_token_ids, MAX_STOP_TOKEN_IDS)
@@ -107,10 +107,23 @@ class Validator:
             stop_token_ids=stop_token_ids,
             stop=stop,
             include_stop=bool(raw.include_stop),
-            prompt_logprobs=bool(raw.prompt_logprobs),
+            prompt_logprobs=bool(raw.prompt_logprobs) and not raw.resume,
             tokens_per_message=number("tokens_per_message", raw.tokens_per_message, 1, 1),
+            tenant=tenant,
+            priority=number("priority", raw.priority, 0, -(2**31), 2**31 - 1),
         )
-        return self._shaped(request, text_rule, offer)
+        return self._shaped(self._resumed(request, raw), text_rule, offer)
+
+    def _resumed(self, request: Request, raw: RawRequest) -> Request:
+        if raw.resume is None:
+            return request
+        at_most("resume", raw.resume.choices, request.n)
+        for ids in raw.resume.choices:
+            number("resume", len(ids), 0, 0, request.max_new_tokens, " tokens long in each choice")
+        if raw.seed is None and request.decoding.sampling.temperature:
+            raise InvalidArgumentError("seed", "must be set to resume a sampled reply; its first message has it")
+        resumed = [self.token_ids("resume", ids) for ids in raw.resume.choices]
+        return replace(request, resumed=resumed, resumed_fingerprint=raw.resume.fingerprint)
 
     def _sampling(self, raw: RawRequest) -> Sampling:
         defaults = self._text.sampling_defaults

@@ -1,6 +1,5 @@
 """The adapters that one rank holds."""
 
-import pickle
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,7 +22,7 @@ class Adapters:
 
     def load(self, adapter: int, folder: Path) -> None:
         """From a private folder, where the launcher has put a copy that it checked."""
-        plan: AdapterPlan = pickle.loads((folder / ADAPTER_PLAN).read_bytes())
+        plan = AdapterPlan.from_json((folder / ADAPTER_PLAN).read_text())
         with safe_open(folder / ADAPTER_TENSORS, framework="pt") as file:
             if plan.embeddings:
                 embeddings = read_outputs(file, Source(plan.embeddings), slice(0, plan.virtual_tokens))

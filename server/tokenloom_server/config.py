@@ -1,7 +1,9 @@
 """What the launcher tells a shard, and what the shard answers."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Self
 
 from tokenloom_common.config import Limits
 from tokenloom_server.models.description import Description
@@ -12,9 +14,12 @@ NUMERICS_VERSION = 1
 # Logits are computed for this many rows at a time, which bounds their memory.
 LOGIT_ROWS = 64
 
+# Where the ranks of a single host meet, in the private folder.
+RENDEZVOUS = "rendezvous"
+
 # The two files in a prepared adapter's folder.
 ADAPTER_TENSORS = "model.safetensors"
-ADAPTER_PLAN = "plan.pickle"
+ADAPTER_PLAN = "plan.json"
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,14 @@ class AdapterPlan:
     embeddings: str | None = None  # The tensor whose first rows are the virtual tokens.
     virtual_tokens: int = 0
 
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"factors": {name: Factors(**one) for name, one in fields["factors"].items()}})
+
 
 @dataclass(frozen=True)
 class Fallback:
@@ -41,6 +54,18 @@ class Fallback:
 
     folder: Path
     trust_remote_code: bool
+
+
+@dataclass(frozen=True)
+class Network:
+    """How a rank is reached when the shards are on several hosts."""
+
+    address: str  # This host's.
+    interface: str  # The one that has it.
+    store_address: str  # The first host's.
+    store_port: int
+    far: bool  # Whether the router is on another host.
+    token: str = field(repr=False)  # What the router shows.
 
 
 @dataclass(frozen=True)
@@ -57,11 +82,14 @@ class ShardConfig:
     kernel_path: str
     threads: int
     spin: bool  # Whether every thread of every rank has a core to itself.
-    shared_memory_fd: int | None
     timeout: float  # For each collective.
     limits: Limits
+    shared_memory_fd: int | None = None
+    network: Network | None = None
 
 
 @dataclass(frozen=True)
 class ShardReady:
     """The shard has loaded its weights, warmed up and opened its socket."""
+
+    address: str

@@ -2,6 +2,9 @@
 
 import ctypes
 import math
+import os
+import signal
+import socket
 from datetime import timedelta
 
 import torch
@@ -10,7 +13,7 @@ from loguru import logger
 
 from tokenloom_common.child import Launcher
 from tokenloom_common.errors import FatalError, one_line
-from tokenloom_server.config import Fallback, ShardConfig, ShardReady
+from tokenloom_server.config import RENDEZVOUS, Fallback, Network, ShardConfig, ShardReady
 from tokenloom_server.exchange import CollectiveExchange, Exchange, SharedMemoryExchange
 from tokenloom_server.models.description import Description
 from tokenloom_server.models.transformer import Transformer
@@ -24,6 +27,8 @@ from tokenloom_server.weights import Weights
 
 
 def main(launcher: Launcher) -> None:
+    # A service manager may signal every process, and open streams still need this one. The launcher ends it.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     config = launcher.receive(ShardConfig)
     backend = _make_backend(config)
     sampler = Sampler(config.tokenizer_json, config.vocab_size) if config.rank == 0 else None
@@ -41,9 +46,13 @@ def main(launcher: Launcher) -> None:
         raise FatalError(result.spans[0].error)
     ctypes.CDLL(None).malloc_trim(0)  # Loading leaves hundreds of megabytes of freed heap behind.
 
-    service = ShardService(runner, config.rank)
-    launcher.send(ShardReady())
-    raise FatalError(f"a step failed on shard {config.rank}: {one_line(service.wait_for_failure())}")
+    service = ShardService(runner, config.rank, config.network)
+    launcher.send(ShardReady(service.address))
+    failure = service.wait_for_failure()
+    # torch's allocator for the CPU raises a plain RuntimeError.
+    if isinstance(failure, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(failure):
+        raise MemoryError
+    raise FatalError(f"a step failed on shard {config.rank}: {one_line(failure)}")
 
 
 def _load(config: ShardConfig, description: Description, backend: Backend) -> Transformer:
@@ -80,9 +89,25 @@ def _make_exchange(config: ShardConfig, backend: Backend) -> Exchange:
 
 
 def _join_ranks(config: ShardConfig) -> None:
-    store = dist.FileStore("rendezvous", config.shards)  # type: ignore[attr-defined]
+    os.environ["GLOO_SOCKET_IFNAME"] = config.network.interface if config.network else "lo"
+    store = _network_store(config, config.network) if config.network else dist.FileStore(RENDEZVOUS, config.shards)  # type: ignore[attr-defined]
     # Ranks finish loading at different times. The launcher holds the deadline for that wait, not the collectives.
     store.set(f"loaded {config.rank}", "")
     store.wait([f"loaded {rank}" for rank in range(config.shards)], timedelta(days=1))
     timeout = timedelta(seconds=math.ceil(config.timeout))
     dist.init_process_group("gloo", store=store, rank=config.rank, world_size=config.shards, timeout=timeout)
+
+
+def _network_store(config: ShardConfig, network: Network) -> "dist.Store":  # type: ignore[name-defined]
+    listener = None
+    if config.rank == 0:  # Left to itself, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in network.address else socket.AF_INET
+        listener = socket.socket(family)
+        listener.bind((network.address, network.store_port))
+    return dist.TCPStore(  # type: ignore[attr-defined]
+        network.store_address,
+        network.store_port,
+        is_master=config.rank == 0,
+        timeout=timedelta(days=1),
+        master_listen_fd=listener.detach() if listener else None,
+    )

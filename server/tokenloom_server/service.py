@@ -1,14 +1,19 @@
 """The gRPC service through which the router drives one rank."""
 
+import hmac
 import queue
+import shutil
+import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 
-from tokenloom_common.child import shard_address
+from tokenloom_common.child import host_and_port
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_common.wire import shard_pb2_grpc as wire_grpc
+from tokenloom_server.config import Network
 from tokenloom_server.runner import Runner
 
 _OPTIONS = [
@@ -19,25 +24,52 @@ _OPTIONS = [
 
 
 class ShardService(wire_grpc.ShardServicer):
-    def __init__(self, runner: Runner, rank: int) -> None:
+    def __init__(self, runner: Runner, rank: int, network: Network | None) -> None:
         self._runner = runner
+        self._token = network.token if network else ""
+        self._far = bool(network and network.far)
+        self._inbox = Path(f"adapters-{rank}")  # For files from another host.
+        shutil.rmtree(self._inbox, ignore_errors=True)
         self._failures: queue.SimpleQueue[Exception] = queue.SimpleQueue()
-        self._server = grpc.server(ThreadPoolExecutor(1), options=_OPTIONS)
+        # One thread for the router, and one to refuse anyone else.
+        self._server = grpc.server(ThreadPoolExecutor(2), options=_OPTIONS)
         wire_grpc.add_ShardServicer_to_server(self, self._server)
-        self._server.add_insecure_port(shard_address(rank))
+        if network and self._far:
+            port = self._server.add_insecure_port(host_and_port(network.address, 0))
+            self.address = host_and_port(network.address, port)
+        else:
+            self.address = f"unix:shard-{rank}.sock"  # In the private folder, where the router is too.
+            self._server.add_insecure_port(self.address)
         self._server.start()
 
     def Run(self, steps: Iterator[wire.Step], context: grpc.ServicerContext) -> Iterator[wire.Result]:
+        if not hmac.compare_digest(
+            str(dict(context.invocation_metadata()).get("token")).encode(), self._token.encode()
+        ):
+            context.abort(grpc.StatusCode.UNAUTHENTICATED, "only the router may drive a shard")
         context.send_initial_metadata(())  # Tells the router that this rank is listening.
         for step in steps:
             try:
-                result = self._runner.run(step)
+                result = self._run_from_afar(step) if self._far else self._runner.run(step)
             except Exception as error:
                 self._failures.put(error)
-                return
+                threading.Event().wait()  # The launcher must have the cause before the router sees the stream end.
             if result is not None:
                 yield result
 
     def wait_for_failure(self) -> Exception:
         """After a failed step the ranks are out of step with each other, so the process must end."""
         return self._failures.get()
+
+    def _run_from_afar(self, step: wire.Step) -> wire.Result | None:
+        if step.HasField("part"):
+            self._inbox.mkdir(exist_ok=True)
+            with (self._inbox / Path(step.part.name).name).open("ab") as file:
+                file.write(step.part.data)
+            return None
+        for load in step.load:
+            load.folder = str(self._inbox)
+        result = self._runner.run(step)
+        if step.load:
+            shutil.rmtree(self._inbox)
+        return result

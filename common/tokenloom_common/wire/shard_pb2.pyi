@@ -6,18 +6,28 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Step(_message.Message):
-    __slots__ = ("load", "unload", "drop", "admit", "spans")
+    __slots__ = ("load", "unload", "drop", "admit", "spans", "part")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     UNLOAD_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
+    PART_FIELD_NUMBER: _ClassVar[int]
     load: _containers.RepeatedCompositeFieldContainer[LoadAdapter]
     unload: _containers.RepeatedScalarFieldContainer[int]
     drop: _containers.RepeatedScalarFieldContainer[int]
     admit: _containers.RepeatedCompositeFieldContainer[Admit]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
-    def __init__(self, load: _Optional[_Iterable[_Union[LoadAdapter, _Mapping]]] = ..., unload: _Optional[_Iterable[int]] = ..., drop: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+    part: FilePart
+    def __init__(self, load: _Optional[_Iterable[_Union[LoadAdapter, _Mapping]]] = ..., unload: _Optional[_Iterable[int]] = ..., drop: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., part: _Optional[_Union[FilePart, _Mapping]] = ...) -> None: ...
+
+class FilePart(_message.Message):
+    __slots__ = ("name", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class LoadAdapter(_message.Message):
     __slots__ = ("adapter", "folder")

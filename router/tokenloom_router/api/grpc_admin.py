@@ -1,27 +1,42 @@
 """tokenloom.v1.Admin."""
 
+from collections.abc import Awaitable, Callable
+
 from tokenloom.v1 import admin_pb2 as pb
 from tokenloom.v1 import admin_pb2_grpc as pb_grpc
 from tokenloom_router.adapters import Adapters
 from tokenloom_router.api import grpc_messages as messages
 from tokenloom_router.api.grpc_errors import Context, serving
 from tokenloom_router.errors import SwitchedOffError
-from tokenloom_router.service import Gate, Service
+from tokenloom_router.gate import Gate
+from tokenloom_router.service import Service
 
 
 class Admin(pb_grpc.AdminServicer):
-    def __init__(self, gate: Gate) -> None:
+    def __init__(self, gate: Gate, set_loaded: Callable[[bool], Awaitable[None]]) -> None:
         self._gate = gate
+        self._set_loaded = set_loaded
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
-        async with serving(self._gate, context) as service:
+        async with serving(self._gate, context, "LoadAdapter", admin=True):
+            service = self._gate.service
             adapter = await _adapters(service).load(request.name, request.source)
             return pb.LoadAdapterResponse(adapter=messages.adapter_info(service, adapter))
 
     async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
-        async with serving(self._gate, context) as service:
-            _adapters(service).unload(request.name)
+        async with serving(self._gate, context, "UnloadAdapter", admin=True):
+            _adapters(self._gate.service).unload(request.name)
             return pb.UnloadAdapterResponse()
+
+    async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
+        async with serving(self._gate, context, "UnloadModel", admin=True):
+            await self._set_loaded(False)
+            return pb.UnloadModelResponse()
+
+    async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
+        async with serving(self._gate, context, "LoadModel", admin=True):
+            await self._set_loaded(True)
+            return pb.LoadModelResponse()
 
 
 def _adapters(service: Service) -> Adapters:

@@ -8,9 +8,10 @@ from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 from tokenloom_router import errors
 from tokenloom_router.api import grpc_messages as messages
 from tokenloom_router.api.grpc_errors import Context, serving
+from tokenloom_router.gate import Gate
 from tokenloom_router.generation import Generation
 from tokenloom_router.inputs.tokenizing import Prompts
-from tokenloom_router.service import Gate, Service
+from tokenloom_router.service import Service
 from tokenloom_router.validation import Validator
 
 
@@ -21,16 +22,16 @@ class TextGeneration(pb_grpc.TextGenerationServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with (
-            serving(self._gate, context) as service,
-            service.generate([messages.raw_request(request)], streamed=False) as (generation,),
+            serving(self._gate, context, "Generate", generates=True) as caller,
+            (service := self._gate.service).generate(caller, [messages.raw_request(request)], False) as (generation,),
         ):
             return await _response(service, generation)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         # It writes rather than yields: a generator that is abandoned is cleaned up only when collected.
         async with (
-            serving(self._gate, context) as service,
-            service.generate([messages.raw_request(request)], streamed=True) as (generation,),
+            serving(self._gate, context, "GenerateStream", generates=True) as caller,
+            (service := self._gate.service).generate(caller, [messages.raw_request(request)], True) as (generation,),
         ):
             first = True
             async for update in generation.updates():
@@ -42,12 +43,14 @@ class TextGeneration(pb_grpc.TextGenerationServicer):
                 first = False
 
     async def GenerateBatch(self, batch: pb.GenerateBatchRequest, context: Context) -> pb.GenerateBatchResponse:
-        async with serving(self._gate, context) as service:
+        async with serving(self._gate, context, "GenerateBatch", generates=True) as caller:
+            service = self._gate.service
             count, limit = len(batch.requests), service.deployment.limits.max_concurrent_requests
             if not 1 <= count <= limit:
                 raise errors.InvalidArgumentError("requests", f"must have from 1 to {limit} entries, but has {count}")
             try:
-                async with service.generate(errors.each(batch.requests, messages.raw_request), False) as generations:
+                raws = errors.each(batch.requests, messages.raw_request)
+                async with service.generate(caller, raws, streamed=False) as generations:
                     return pb.GenerateBatchResponse(responses=[await _response(service, one) for one in generations])
             except errors.InvalidArgumentError as error:
                 raise errors.InvalidArgumentError(f"requests[{error.index}].{error.field}", error.problem) from None
@@ -62,20 +65,20 @@ class TextGeneration(pb_grpc.TextGenerationServicer):
                 response.spans.add(start=start, end=end)
             return response
 
-        async with serving(self._gate, context) as service:
-            return await service.with_text(request.model, len(text), work)
+        async with serving(self._gate, context, "Tokenize") as caller:
+            return await self._gate.service.with_text(caller, request.model, len(text), work)
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         def work(prompts: Prompts, validator: Validator) -> pb.DetokenizeResponse:
             ids = validator.token_ids("token_ids", request.token_ids)
             return pb.DetokenizeResponse(text=prompts.decode(ids, _default_true(request, "skip_special_tokens")))
 
-        async with serving(self._gate, context) as service:
-            return await service.with_text(request.model, len(request.token_ids), work)
+        async with serving(self._gate, context, "Detokenize") as caller:
+            return await self._gate.service.with_text(caller, request.model, len(request.token_ids), work)
 
     async def Info(self, request: pb.InfoRequest, context: Context) -> pb.InfoResponse:
-        async with serving(self._gate, context) as service:
-            return messages.info(service, self._payload_limit)
+        async with serving(self._gate, context, "Info"):
+            return messages.info(self._gate.service, self._payload_limit)
 
 
 async def _response(service: Service, generation: Generation) -> pb.GenerateResponse:

@@ -1,5 +1,6 @@
-"""From the router's errors to gRPC's statuses."""
+"""From a gRPC call to a caller, and from the router's errors to gRPC's statuses."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeAlias
@@ -9,7 +10,9 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
 from tokenloom_router import errors
-from tokenloom_router.service import Gate, Service
+from tokenloom_router.access.tls import grpc_peer
+from tokenloom_router.caller import Caller
+from tokenloom_router.gate import Gate
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 
@@ -18,18 +21,33 @@ _CODES = {
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
     errors.NameTakenError: grpc.StatusCode.ALREADY_EXISTS,
     errors.SwitchedOffError: grpc.StatusCode.PERMISSION_DENIED,
+    errors.UnauthenticatedError: grpc.StatusCode.UNAUTHENTICATED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.GenerationError: grpc.StatusCode.INTERNAL,
 }
 
 
+def caller_of(context: Context, route: str, generates: bool = False) -> Caller:
+    headers = {name: value for name, value in context.invocation_metadata() or () if isinstance(value, str)}
+    left = context.time_remaining()
+    deadline = None if left is None else time.monotonic() + left
+    return Caller(route, headers, generates, grpc_peer(context.auth_context()), deadline)
+
+
 @asynccontextmanager
-async def serving(gate: Gate, context: Context) -> AsyncIterator[Service]:
+async def serving(
+    gate: Gate, context: Context, route: str, generates: bool = False, admin: bool = False
+) -> AsyncIterator[Caller]:
+    caller = caller_of(context, route, generates)
     try:
-        yield gate.service
+        with gate.admit(caller, admin):
+            yield caller
     except errors.RequestError as error:
-        await context.abort_with_status(rpc_status.to_status(_status(error)))
+        status = rpc_status.to_status(_status(error))
+        await context.abort(
+            status.code, status.details, (*status.trailing_metadata, ("x-request-id", caller.request_id))
+        )
 
 
 def _status(error: errors.RequestError) -> status_pb2.Status:

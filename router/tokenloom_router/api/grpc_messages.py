@@ -11,7 +11,7 @@ from tokenloom_common.detokenizer import Vocabulary
 from tokenloom_router.errors import InvalidArgumentError
 from tokenloom_router.generation import Generation
 from tokenloom_router.inputs.chat import check_counts
-from tokenloom_router.request import Chat, Infill, LoadedAdapter, Message, RawRequest, Tool
+from tokenloom_router.request import Chat, Infill, LoadedAdapter, Message, RawRequest, Resume, Tool
 from tokenloom_router.scheduler.sequence import Token, Update
 from tokenloom_router.service import Service
 from tokenloom_router.tools.calls import ToolCall
@@ -26,6 +26,8 @@ def raw_request(request: pb.GenerateRequest) -> RawRequest:
         fields["prompt"] = _chat(fields.pop("chat"))
     if infill := fields.pop("infill", None):
         fields["prompt"] = Infill(infill.prefix, infill.suffix)
+    if "resume" in fields:
+        fields["resume"] = Resume([choice.ids for choice in request.resume.choices], request.resume.fingerprint)
     if "one_of" in fields:
         fields["one_of"] = request.one_of.texts
     if "prompt_token_ids" in fields:
@@ -151,10 +153,12 @@ def _tokens(vocabulary: Vocabulary, tokens: Iterable[Token]) -> list[pb.Token]:
 
 
 def _details(service: Service, generation: Generation) -> pb.Details:
+    fingerprint = service.fingerprint(generation.request.adapter)
     details = pb.Details(
         request_id=generation.id,
         seed=generation.request.decoding.seed,
-        fingerprint=service.fingerprint(generation.request.adapter),
+        fingerprint=fingerprint,
+        fingerprint_changed=generation.request.resumed_fingerprint not in ("", fingerprint),
         prompt_tokens=len(generation.request.input),
         cached_tokens=generation.cached_tokens,
         generated_tokens=generation.generated_tokens,

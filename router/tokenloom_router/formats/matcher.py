@@ -25,7 +25,7 @@ class Grammar:
 
 
 class Matcher:
-    """Call `compute_mask`, which may take milliseconds, before each `advance`, which is quick."""
+    """`compute_mask` may take milliseconds, and `advance` is quick."""
 
     def __init__(self, grammar: Grammar, end_ids: Collection[int]) -> None:
         self._grammar = grammar
@@ -46,7 +46,7 @@ class Matcher:
 
     def advance(self, token: int) -> bool:
         """Returns whether the text is complete, so that nothing more can follow."""
-        assert self._state is not None
+        self._state = self._state or self._grammar.start.deep_copy()
         self.mask = None
         self._state.consume_token(token)
         self._check(self._state)

@@ -1,85 +1,134 @@
 """Decides what each step computes.
 
 There is no prefill phase and no decode phase: a step closes the gap between each sequence's tokens and
-how many of them are computed. Sequences are served strictly in order of arrival, so none is overtaken.
+how many of them are computed. The tenant that has had the fewest tokens lately goes first, and a tenant's
+sequences go by priority and then by age.
 """
 
-from collections import OrderedDict
+import math
+from dataclasses import dataclass, field
 
-from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_common.wire import shard_pb2 as wire
-from tokenloom_router.errors import RequestError
+from tokenloom_router.errors import GenerationError, RequestError
 from tokenloom_router.formats.matcher import Matcher
+from tokenloom_router.scheduler.batch import Batch
 from tokenloom_router.scheduler.blocks import BlockPool
+from tokenloom_router.scheduler.crashes import Crashes
 from tokenloom_router.scheduler.sequence import Sequence, Update
+from tokenloom_router.scheduler.tenants import Tenant, Tenants
+
+Events = list[tuple[Sequence, Update | RequestError]]
+
+# A new request waits out the step in flight, so steps are short while tenants share the server. Below this many
+# rows, reading the weights takes much of a step's time.
+_SHORT_STEP = 128
+# A tenant with this many times another's usage sits out the steps of that one's prompts.
+_FLOODING = 4
+
+
+@dataclass
+class _Draft:
+    """A step, and what is left of it."""
+
+    rows: int
+    prompt_rows: int
+    shared: bool
+    step: wire.Step = field(default_factory=wire.Step)
+    # Once a tenant waits for blocks, those after it may take them only up to what it holds.
+    block_ceiling: float = math.inf
+
+    @property
+    def open(self) -> bool:
+        return min(self.rows, self.prompt_rows) > 0
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, prefill_budget: int, window: int | None = None, paged: bool = True) -> None:
-        """If the shard's cache is not `paged`, blocks only count its memory: none is shared, and no prompt is cut."""
-        self.pool = pool
+    def __init__(
+        self, blocks: int, prefill_budget: int, streams: int, window: int | None = None, paged: bool = True
+    ) -> None:
+        """The shards' buffers hold `prefill_budget` rows and `streams` more.
+
+        If their cache is not `paged`, blocks only count its memory: none is shared, and no prompt is cut.
+        """
         self._paged = paged
         self._window = window
         self._prefill_budget = prefill_budget
-        # Both oldest first, and everything running is older than everything waiting.
-        self._running: dict[int, Sequence] = {}
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self._dropped: list[int] = []
+        self._short_step = min(prefill_budget, max(_SHORT_STEP, prefill_budget // 8))
+        self._batch = Batch(blocks, paged)
+        self._tenants = Tenants(half_life=4 * max(prefill_budget, streams))
+        self._crashes = Crashes(prefill_budget + streams)
+        self._sequences: dict[int, Sequence] = {}
+        self._matchers: dict[Sequence, Matcher] = {}
+        self._sat_out = 0  # Rows computed since a step last had room for every tenant.
+        self.preemptions = 0
+
+    @property
+    def pool(self) -> BlockPool:
+        return self._batch.pool
+
+    @property
+    def running(self) -> int:
+        return len(self._batch.running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._sequences) - self.running
+
+    @property
+    def step_rows(self) -> int:
+        return self._crashes.rows
 
     @property
     def idle(self) -> bool:
-        return not (self._running or self._waiting or self._dropped)
+        return not (self._sequences or self._batch.dropped)
 
     @property
     def unmasked(self) -> dict[Sequence, Matcher]:
         """`plan` passes over these, or stops admitting at them, until they have their masks."""
-        everyone = *self._running.values(), *self._waiting.values()
-        return {one: one.matcher for one in everyone if one.matcher and one.mask is None}
+        return {sequence: matcher for sequence, matcher in self._matchers.items() if matcher.mask is None}
+
+    def next_waiting(self, tenant: str) -> Sequence | None:
+        found = self._tenants.active.get(tenant)
+        return found.waiting[0] if found and found.waiting else None
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence.id] = sequence
+        self._sequences[sequence.id] = sequence
+        self._tenants.wake(sequence.request.tenant).waiting.enter(sequence)
+        if sequence.matcher:
+            self._matchers[sequence] = sequence.matcher
 
     def release(self, sequence: Sequence) -> None:
         """The one way out, for a sequence that finished, failed or was cancelled. Safe to repeat, and in mid-step."""
-        self._waiting.pop(sequence.id, None)
-        if self._running.pop(sequence.id, None):
-            self.pool.release(sequence.held_blocks)
-            sequence.blocks, sequence.source_blocks, sequence.passed = [], [], 0
-            self._dropped.append(sequence.id)
+        self._crashes.forget(sequence.id)
+        if self._sequences.pop(sequence.id, None):
+            tenant = self._tenant_of(sequence)
+            (tenant.running if sequence.id in self._batch.running else tenant.waiting).leave(sequence)
+            self._tenants.rest_if_empty(tenant)
+            self._matchers.pop(sequence, None)
+            self._batch.drop(sequence)
 
     def plan(self) -> wire.Step:
-        step = wire.Step()
-        budget = self._prefill_budget
+        tenants, shared = self._tenants.start_step(), self._tenants.shared
+        draft = _Draft(self._crashes.rows, self._short_step if shared else self._prefill_budget, shared)
         if self._window:
-            for sequence in self._running.values():
-                self._release_behind_window(sequence, self._window)
-        for sequence in list(self._running.values()):
-            if sequence.mask is None:
-                continue
-            new_blocks = self._grow(sequence)
-            if new_blocks is None:
-                break
-            # Decoding is free of the budget, so a long prompt slows running streams but never starves them.
-            decoding = sequence.remaining == 1
-            count = 1 if decoding else min(sequence.remaining, budget)
-            budget -= 0 if decoding else count
-            self._add_span(step, sequence, count, new_blocks)
+            self._batch.release_behind(self._window)
+        if isolated := self._crashes.isolated:
+            self._plan_alone(draft, self._sequences[isolated[0]])
+        else:
+            # First, because a sequence that has a span cannot be preempted: others may share its unwritten blocks.
+            for sequence in [sequence for tenant in tenants for sequence in tenant.running]:
+                while sequence.id in self._batch.running and not self._batch.grow(sequence):
+                    self._preempt(self._most_dispensable(tenants))
+            self._plan_tenants(draft, tenants)
+        draft.step.drop.extend(self._batch.dropped)
+        self._batch.dropped.clear()
+        return draft.step
 
-        # Budget is left only if every earlier prompt is fully planned, so the next can share all their blocks.
-        # A source cannot be cut, so the last one may go over the budget.
-        while self._waiting and budget > 0 and self._admit(step, sequence := next(iter(self._waiting.values()))):
-            count = min(sequence.remaining, budget) if self._paged else sequence.remaining
-            budget -= count + step.admit[-1].encode * len(sequence.request.source)
-            self._add_span(step, sequence, count, sequence.blocks)
-
-        step.drop.extend(self._dropped)
-        self._dropped.clear()
-        return step
-
-    def commit(self, step: wire.Step, result: wire.Result) -> list[tuple[Sequence, Update | RequestError]]:
-        events: list[tuple[Sequence, Update | RequestError]] = []
+    def commit(self, step: wire.Step, result: wire.Result) -> Events:
+        self._crashes.survived(step)
+        events: Events = []
         for span, outcome in zip(step.spans, result.spans, strict=True):
-            sequence = self._running.get(span.sequence)
+            sequence = self._batch.running.get(span.sequence)
             if sequence is None:  # Cancelled while the step ran.
                 continue
             try:
@@ -93,90 +142,113 @@ class Scheduler:
             events.append((sequence, event))
         return events
 
-    def _release_behind_window(self, sequence: Sequence, window: int) -> None:
-        """Their ids stay in the table, here and on the shards, where attention never reads them again."""
-        passed = max(0, sequence.computed - window + 1) // BLOCK_TOKENS
-        self.pool.release(sequence.blocks[sequence.passed : passed])
-        sequence.passed = passed
+    def restart(self, unanswered: wire.Step, out_of_memory: bool) -> Events:
+        """The shards have lost all that they held. Returns the failure of the sequence to blame, if there is one."""
+        for sequence in list(self._batch.running.values()):
+            self._requeue(sequence)
+        self._batch = Batch(self.pool.size, self._paged)
+        blamed = None if out_of_memory and self._crashes.shrink(unanswered) else self._crashes.blame(unanswered)
+        for id in {span.sequence for span in unanswered.spans} - self._sequences.keys():
+            self._crashes.forget(id)
+        if blamed not in self._sequences:
+            return []
+        self.release(sequence := self._sequences[blamed])
+        return [(sequence, GenerationError("the request crashed the shards twice at one position, running alone"))]
 
-    def _grow(self, sequence: Sequence) -> list[int] | None:
-        """Find blocks for its newest token, preempting the youngest sequences. None if it was preempted itself.
+    def _plan_alone(self, draft: _Draft, sequence: Sequence) -> None:
+        if sequence.mask is None:
+            return
+        running = self._batch.running
+        while not (self._batch.grow(sequence) if sequence.id in running else self._admit(draft, sequence)):
+            self._preempt(next(other for other in reversed(running.values()) if other is not sequence))
+        self._add_span(draft, sequence)
 
-        The oldest never is: validation admits only what could finish alone in an empty pool.
-        """
-        while sequence.id in self._running:
-            if not sequence.missing_blocks:
-                return []
-            if (blocks := self.pool.acquire([], sequence.missing_blocks)) is not None:
-                sequence.blocks += blocks
-                return blocks
-            self._preempt(next(reversed(self._running.values())))
-        return None
+    def _plan_tenants(self, draft: _Draft, tenants: list[Tenant]) -> None:
+        flooding, rows = math.inf, draft.rows
+        for at, tenant in enumerate(tenants):
+            if tenant.usage > flooding and self._sat_out < self._prefill_budget:
+                self._sat_out += rows - draft.rows
+                return
+            usage = tenant.usage
+            if self._plan_tenant(draft, tenants, at):
+                flooding = min(flooding, _FLOODING * (usage + self._short_step))
+        self._sat_out = 0
 
-    def _preempt(self, sequence: Sequence) -> None:
-        self.release(sequence)
-        sequence.computed = 0
-        if sequence.scored and sequence.unscored:
-            del sequence.scored[1:]
-        self._waiting[sequence.id] = sequence
-        self._waiting.move_to_end(sequence.id, last=False)
+    def _plan_tenant(self, draft: _Draft, tenants: list[Tenant], at: int) -> bool:
+        """Returns whether it has a part of a prompt in the step."""
+        tenant, done, admitting, prompting = tenants[at], 0, True, False
+        running, waiting = tenant.running, tenant.waiting
+        while True:
+            # Room is left only if every earlier prompt is fully planned, so the next can share all their blocks.
+            if admitting and waiting and draft.open and (done == len(running) or waiting[0].rank < running[done].rank):
+                admitting = self._admit_next(draft, tenants, at)
+            if done == len(running):
+                return prompting
+            prompting |= self._add_span(draft, running[done])
+            done += 1
 
-    def _admit(self, step: wire.Step, sequence: Sequence) -> bool:
+    def _admit_next(self, draft: _Draft, tenants: list[Tenant], at: int) -> bool:
+        """It takes blocks from its tenant's lesser priorities, and from heavier tenants that would still have more."""
+        tenant = tenants[at]
+        sequence = tenant.waiting[0]
         if sequence.mask is None:
             return False
-        request, source_keys = sequence.request, sequence.source_keys()
-        # Leave one token uncached: sampling needs its logits. Scoring needs them all.
-        reusable = 0 if sequence.unscored else (len(sequence.tokens) - 1) // BLOCK_TOKENS
-        shared = self.pool.find(map(sequence.key, range(reusable)))
-        cached_source = self.pool.find(source_keys)
-        if encode := len(cached_source) < len(source_keys):
-            cached_source = []  # A part is of no use: the encoder writes them all.
-        # Blocks for the whole prompt are taken now, so a half-computed prompt never waits for more.
-        fresh = sequence.missing_blocks - len(shared)
-        blocks = self.pool.acquire(shared + cached_source, fresh + len(source_keys) - len(cached_source))
-        if blocks is None:
+        if draft.block_ceiling < math.inf and tenant.blocks + sequence.needed_blocks > draft.block_ceiling:
             return False
-        source = slice(len(shared), len(shared) + len(source_keys))
-        sequence.blocks, sequence.source_blocks = blocks[: source.start] + blocks[source.stop :], blocks[source]
-        for block, key in zip(sequence.source_blocks, source_keys, strict=True):
-            self._publish(block, key)
-        sequence.computed = len(shared) * BLOCK_TOKENS
-        if sequence.cached_tokens is None:
-            found = 0 if encode else len(request.source) or sequence.computed
-            sequence.cached_tokens = max(0, found - request.virtual_tokens)
-        self._running[sequence.id] = self._waiting.pop(sequence.id)
-        step.admit.add(
-            sequence=sequence.id,
-            tokens=sequence.tokens,
-            prompt_length=len(request.prompt),
-            choice=sequence.choice,
-            decoding=request.decoding_json,
-            adapter=request.adapter.id if request.adapter else 0,
-            virtual_tokens=0 if request.source else request.virtual_tokens,
-            source=request.source,
-            source_blocks=sequence.source_blocks,
-            encode=encode,
-        )
+        while not self._admit(draft, sequence):
+            richest = max(tenants[at + 1 :], key=lambda other: other.blocks, default=None)
+            wanted = tenant.blocks + sequence.needed_blocks
+            if richest and richest.running and richest.blocks - richest.running[-1].block_count >= wanted:
+                self._preempt(richest.running[-1])
+            elif tenant.running and tenant.running[-1].request.priority > sequence.request.priority:
+                self._preempt(tenant.running[-1])
+            else:
+                draft.block_ceiling = min(draft.block_ceiling, tenant.blocks)
+                return False
         return True
 
-    def _add_span(self, step: wire.Step, sequence: Sequence, count: int, new_blocks: list[int]) -> None:
-        start, end = sequence.computed, sequence.computed + count
-        sample = end == len(sequence.tokens) and sequence.request.max_new_tokens > 0
-        step.spans.add(
-            sequence=sequence.id,
-            start=start,
-            tokens=sequence.tokens[start:end],
-            new_blocks=new_blocks,
-            score=min(count, sequence.unscored),
-            sample=sample,
-            mask=sequence.mask if sample else b"",
-        )
-        sequence.computed = end
-        # Published before they are computed, for later spans of this same step: a layer caches every span's keys
-        # and values before any span attends.
-        for block in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-            self._publish(sequence.blocks[block], sequence.key(block))
+    def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
+        if not self._batch.admit(draft.step, sequence):
+            return False
+        tenant = self._tenant_of(sequence)
+        tenant.waiting.leave(sequence)
+        tenant.running.enter(sequence)
+        return True
 
-    def _publish(self, block: int, key: bytes) -> None:
-        if self._paged:
-            self.pool.publish(block, key)
+    def _add_span(self, draft: _Draft, sequence: Sequence) -> bool:
+        """Returns whether it added a part of a prompt."""
+        new = not sequence.sent_blocks
+        # Decoding is free of the budget, so a long prompt slows running streams but never starves them.
+        decoding = sequence.remaining == 1 and not new
+        count = min(sequence.remaining, draft.rows, 1 if decoding else draft.prompt_rows)
+        if count <= 0 or sequence.mask is None:
+            return False
+        count = count if self._paged else sequence.remaining
+        self._batch.add_span(draft.step, sequence, count)
+        # A source cannot be cut, so the last one may go over the budget.
+        cost = count + (len(sequence.request.source) if new and draft.step.admit[-1].encode else 0)
+        draft.rows -= count
+        draft.prompt_rows -= 0 if decoding and not draft.shared else cost
+        self._tenants.charge(self._tenant_of(sequence), cost)
+        return not decoding
+
+    def _most_dispensable(self, tenants: list[Tenant]) -> Sequence:
+        """The last of the tenant that holds the most beyond its first, or else the youngest of those firsts.
+
+        So the oldest first always goes on, and validation admits only what could finish alone in an empty pool.
+        """
+        holding = (tenant for tenant in tenants if tenant.running)
+        return max(holding, key=lambda one: (one.blocks - one.running[0].block_count, one.running[0].id)).running[-1]
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.preemptions += 1
+        self._requeue(sequence)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        tenant = self._tenant_of(sequence)
+        self._batch.drop(sequence)
+        tenant.running.leave(sequence)
+        tenant.waiting.enter(sequence)
+
+    def _tenant_of(self, sequence: Sequence) -> Tenant:
+        return self._tenants.active[sequence.request.tenant]

@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_common.detokenizer import Detokenizer, Vocabulary
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.errors import GenerationError, InvalidArgumentError
 from tokenloom_router.formats.matcher import Matcher
@@ -57,16 +58,19 @@ class Sequence:
         self.id = id
         self.request = request
         self.choice = choice
+        self.rank = request.priority, id  # Among its tenant's sequences, the lowest goes first.
         self.tokens = list(request.prompt)
+        self.ending: Update | None = None  # Its only update, if it had ended before it was resumed.
         self.computed = 0  # Tokens whose KV exists, or will when the step in flight ends.
         self.blocks: list[int] = []
+        self.sent_blocks = 0  # How many of them the shards know.
         self.source_blocks: list[int] = []
         self.passed = 0  # How many of the first blocks are behind the window, and back in the pool.
         self.cached_tokens: int | None = None  # Of the caller's tokens, those found cached when first admitted.
         # The prompt's tokens that have their logprobs so far. One choice scores them for the whole request.
         self.scored = [Token(self.tokens[0])] if request.prompt_logprobs and choice == 0 else None
         # All but its own tokens that decides what a block holds.
-        self._root_key = block_key(request.adapter.files.digest.encode() if request.adapter else b"", request.source)
+        self._root_key = block_key(request.cache_scope, request.source)
         self._keys: list[bytes] = []
         self._stops = StopMatcher(request.stop, request.include_stop)
         self.matcher = Matcher(request.grammar, request.decoding.end_ids) if request.grammar else None
@@ -96,6 +100,15 @@ class Sequence:
         return self.source_blocks + self.blocks[self.passed :]
 
     @property
+    def block_count(self) -> int:
+        return len(self.source_blocks) + len(self.blocks) - self.passed
+
+    @property
+    def needed_blocks(self) -> int:
+        """To be admitted."""
+        return self.missing_blocks + -(-len(self.request.source) // BLOCK_TOKENS)
+
+    @property
     def missing_blocks(self) -> int:
         return -(-len(self.tokens) // BLOCK_TOKENS) - len(self.blocks)
 
@@ -109,6 +122,27 @@ class Sequence:
     def source_keys(self) -> list[bytes]:
         """An encoder reads both ways, so each of these blocks depends on the whole source."""
         return [block_key(self._root_key, [start]) for start in range(0, len(self.request.source), BLOCK_TOKENS)]
+
+    def forget_cache(self) -> None:
+        self.blocks, self.source_blocks = [], []
+        self.computed = self.sent_blocks = self.passed = 0
+        if self.scored and self.unscored:
+            del self.scored[1:]
+
+    def replay(self, vocabulary: Vocabulary) -> None:
+        """Take the tokens that the caller already has, as if they were being generated."""
+        request = self.request
+        prompt = request.prompt if request.source else request.input
+        detokenizer = Detokenizer(vocabulary, prompt, request.decoding.skip_special_tokens)
+        for id in request.resumed[self.choice] if self.choice < len(request.resumed) else ():
+            if self.ending:
+                raise InvalidArgumentError("resume", f"goes on after choice {self.choice} has ended")
+            try:
+                update = self._append(wire.Token(id=id, text=detokenizer.add(id)))
+            except InvalidArgumentError:
+                raise InvalidArgumentError("resume", f"does not follow the format in choice {self.choice}") from None
+            if update.finish:
+                self.ending = Update(self.choice, "", [], update.finish, update.stop)
 
     def accept(self, result: wire.SpanResult) -> Update | None:
         """Take a span's result. Returns nothing in the middle of a prompt, and may raise a RequestError."""

@@ -1,4 +1,4 @@
-"""The HTTP port's application."""
+"""The HTTP ports' applications."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
 from tokenloom_common.config import Listen
@@ -16,10 +17,11 @@ from tokenloom_router.api.http.route import Route
 from tokenloom_router.api.openai import routes as openai
 from tokenloom_router.api.tgi import routes as tgi
 from tokenloom_router.errors import RequestError
-from tokenloom_router.service import Gate
+from tokenloom_router.gate import Gate
+from tokenloom_router.telemetry.metrics import Metrics
 
 _ROUTES = (*openai.ROUTES, *tgi.ROUTES)
-_PROBES = ("/health", "/ping", "/")
+_PROBES = ("/health", "/health/ready", "/ping", "/")
 
 
 class _App(FastAPI):
@@ -32,12 +34,9 @@ def _document() -> Json:
     return openapi.document(_ROUTES, _PROBES)
 
 
-def make_app(gate: Gate, listen: Listen) -> FastAPI:
+def make_app(gate: Gate, metrics: Metrics, listen: Listen) -> FastAPI:
     app = _App(title="Tokenloom", redoc_url=None, swagger_ui_oauth2_redirect_url=None)
     uploads = Uploads(listen.payload_limit)
-
-    async def probe(request: Request) -> Response:
-        return Response(status_code=200 if gate.ready else 503)
 
     def endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
@@ -48,8 +47,8 @@ def make_app(gate: Gate, listen: Listen) -> FastAPI:
     # Of two routes with one path, the first names the methods in a 405.
     for route in _ROUTES:
         app.router.add_route(route.path, endpoint(route), ["POST" if route.body else "GET"])
-    for path in _PROBES:
-        app.router.add_route(path, probe, ["GET"])
+    # With authentication on, who the tenants are is not for every caller to see.
+    _add_open_routes(app, gate, lambda: metrics.render(tenants=not gate.access.authenticates))
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
@@ -63,6 +62,28 @@ def make_app(gate: Gate, listen: Listen) -> FastAPI:
             allow_origins=listen.cors_origins,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
-            expose_headers=["retry-after"],
+            expose_headers=["retry-after", "x-request-id"],
         )
     return app
+
+
+def make_metrics_app(gate: Gate, metrics: Metrics) -> FastAPI:
+    app = FastAPI(openapi_url=None)
+    _add_open_routes(app, gate, lambda: metrics.render(tenants=True))
+    return app
+
+
+def _add_open_routes(app: FastAPI, gate: Gate, render: Callable[[], bytes]) -> None:
+    """Those that need no key."""
+
+    async def ready(request: Request) -> Response:
+        return Response(status_code=200 if gate.ready else 503)
+
+    async def live(request: Request) -> Response:
+        return Response()
+
+    async def scrape(request: Request) -> Response:
+        return Response(render(), media_type=CONTENT_TYPE_LATEST)
+
+    for path, answer in {**dict.fromkeys(_PROBES, ready), "/health/live": live, "/metrics": scrape}.items():
+        app.router.add_route(path, answer, ["GET"])

@@ -13,8 +13,9 @@ from starlette.types import Receive, Scope, Send
 from tokenloom_router import errors
 from tokenloom_router.api.http.body import Body, loads
 from tokenloom_router.api.http.route import Call, Route, TooLargeError, TooSlowError
+from tokenloom_router.caller import Caller
+from tokenloom_router.gate import Gate
 from tokenloom_router.places import LARGE_INPUT, Places
-from tokenloom_router.service import Gate
 
 # A body takes no place in the queue until it is whole. These two bound what stalled uploads can hold.
 _LARGE_UPLOADS = 32
@@ -32,14 +33,14 @@ class Uploads:
         self._large = Places("the queue for large bodies", _LARGE_UPLOADS)
         self._parsing = asyncio.Lock()
 
-    async def read(self, request: Request, kind: type[Body] | None) -> Any:
+    async def read(self, request: Request, kind: type[Body] | None, tenant: str) -> Any:
         body = bytearray()
         async with AsyncExitStack() as held:
             try:
                 async with asyncio.timeout(_UPLOAD_SECONDS):
                     async for chunk in request.stream():
                         if len(body) <= LARGE_INPUT < len(body) + len(chunk):
-                            held.enter_context(self._large.take(1))
+                            held.enter_context(self._large.take(1, tenant))
                         body += chunk
                         if len(body) > self._limit:
                             raise TooLargeError("body", f"may have at most {self._limit} bytes")
@@ -62,31 +63,40 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, request, streaming = self._route, Request(scope, receive), False
+        generates = route.generates and route.body is not None
+        caller = Caller(route.path.replace(":path", ""), request.headers, generates, request.state.certified_name)
 
         async def emit(data: str) -> None:
             nonlocal streaming
             if not streaming:
                 streaming = True
-                await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+                headers = [*_EVENT_HEADERS, (b"x-request-id", caller.request_id.encode())]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True})
 
         try:
-            body = await self._uploads.read(request, route.body)
-            with body.naming() if body else nullcontext():
-                call = Call(self._gate.service, body, request.path_params, emit)
-                response = Response(
-                    await _unless_disconnected(route.handle(call), receive), media_type="application/json"
-                )
+            with self._gate.admit(caller):
+                body = await self._uploads.read(request, route.body, caller.tenant)
+                with body.naming() if body else nullcontext():
+                    call = Call(self._gate.service, caller, body, request.path_params, emit)
+                    reply = await _unless_disconnected(route.handle(call), receive)
+            response = Response(reply, media_type="application/json")
         except ClientDisconnect:
             return
         except errors.RequestError as error:
             status = route.protocol.statuses[type(error)]
             problem = json.dumps(route.protocol.error_body(error, status))
-            retry = {"retry-after": str(error.retry_after_seconds)} if isinstance(error, errors.OverloadedError) else {}
-            response = Response(problem, status, retry, "application/json")
+            response = Response(problem, status, _hints(error), "application/json")
             if streaming:
                 await emit(problem)
+        response.headers["x-request-id"] = caller.request_id
         await (send({"type": "http.response.body"}) if streaming else response(scope, receive, send))
+
+
+def _hints(error: errors.RequestError) -> dict[str, str]:
+    if isinstance(error, errors.OverloadedError):
+        return {"retry-after": str(error.retry_after_seconds)}
+    return {"www-authenticate": "Bearer"} if isinstance(error, errors.UnauthenticatedError) else {}
 
 
 async def _unless_disconnected(work: Awaitable[str | None], receive: Receive) -> str | None:

@@ -22,10 +22,12 @@ def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
         whole = {"application/json": {"schema": schemas[json, "validation"]}} if json else {}
         return whole | ({"text/event-stream": {"schema": _event(schemas[event, "validation"])}} if event else {})
 
-    ready = {"200": {"description": "Ready"}, "503": {"description": "Starting or stopping"}}
+    ready = {"200": {"description": "Ready"}, "503": {"description": "Not ready"}}
     paths = {path: {"get": {"tags": ["Probes"], "summary": "Readiness", "responses": ready}} for path in probes}
+    for path, summary in ("/health/live", "Liveness"), ("/metrics", "Prometheus metrics"):
+        paths[path] = {"get": {"tags": ["Probes"], "summary": summary, "responses": {"200": {"description": "OK"}}}}
     for route in routes:
-        operation: Json = {"tags": [route.protocol.name], "summary": route.summary}
+        operation: Json = {"tags": [route.protocol.name], "summary": route.summary, "security": [{}, {"key": []}]}
         operation["responses"] = {"200": {"description": "OK", "content": content(route.reply, route.event)}} | {
             str(status): {"description": HTTPStatus(status).phrase, "content": content(route.protocol.error_type)}
             for status in sorted(route.protocol.statuses.values())
@@ -42,7 +44,7 @@ def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "Tokenloom", "version": version("tokenloom-server"), "description": about},
         "paths": paths,
-        "components": {"schemas": shared["$defs"]},
+        "components": {"schemas": shared["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tokenloom_router.api.http.body import Body
+from tokenloom_router.caller import Caller
 from tokenloom_router.errors import InvalidArgumentError, RequestError
 from tokenloom_router.service import Service
 
@@ -30,6 +31,7 @@ class Protocol:
 @dataclass(frozen=True)
 class Call:
     service: Service
+    caller: Caller
     body: Any  # Of the route's type.
     path: Mapping[str, str]
     emit: Emit  # Sends one server-sent event.
@@ -44,3 +46,4 @@ class Route:
     reply: Any  # The type of that JSON.
     body: type[Body] | None = None  # A route with a body is a POST.
     event: Any = None  # The type of an event's JSON.
+    generates: bool = True  # If it has a body.

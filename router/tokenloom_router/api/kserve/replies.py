@@ -7,6 +7,7 @@ from typing import Any
 from tokenloom_router.api.kserve import dialects, tensors
 from tokenloom_router.api.kserve import inference_pb2 as pb
 from tokenloom_router.api.openai.writer import finish_reason
+from tokenloom_router.caller import Caller
 from tokenloom_router.errors import InvalidArgumentError, UnknownModelError
 from tokenloom_router.places import LARGE_INPUT
 from tokenloom_router.scheduler.sequence import Update
@@ -29,7 +30,9 @@ def empty(request: pb.ModelInferRequest, final: bool) -> pb.ModelInferResponse:
     return response
 
 
-async def infer(service: Service, request: pb.ModelInferRequest, send: Send | None) -> pb.ModelInferResponse:
+async def infer(
+    service: Service, caller: Caller, request: pb.ModelInferRequest, send: Send | None
+) -> pb.ModelInferResponse:
     """Returns the final response. Any before it go to `send`."""
     check_model(service, request.model_name, request.model_version)
     large = request.ByteSize() > LARGE_INPUT
@@ -37,7 +40,7 @@ async def infer(service: Service, request: pb.ModelInferRequest, send: Send | No
     if asked.stream and send is None:
         raise InvalidArgumentError("stream", "may be true only in ModelStreamInfer")
     with asked.body.naming():
-        async with service.generate([asked.raw], asked.stream) as (generation,):
+        async with service.generate(caller, [asked.raw], asked.stream) as (generation,):
             choices = _Choices(request, asked, generation.request.n, len(generation.request.input))
             async for update in generation.updates():
                 choices.add(update)

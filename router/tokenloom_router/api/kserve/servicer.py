@@ -9,7 +9,7 @@ from tokenloom_router.api.kserve import inference_pb2 as pb
 from tokenloom_router.api.kserve import inference_pb2_grpc as pb_grpc
 from tokenloom_router.api.kserve.stream import InferenceStream
 from tokenloom_router.errors import RequestError
-from tokenloom_router.service import Gate
+from tokenloom_router.gate import Gate
 
 
 class Inference(pb_grpc.GRPCInferenceServiceServicer):
@@ -20,21 +20,22 @@ class Inference(pb_grpc.GRPCInferenceServiceServicer):
         return pb.ServerLiveResponse(live=True)
 
     async def ServerReady(self, request: pb.ServerReadyRequest, context: Context) -> pb.ServerReadyResponse:
-        return pb.ServerReadyResponse(ready=self._gate.ready is not None)
+        return pb.ServerReadyResponse(ready=self._gate.ready)
 
     async def ServerMetadata(self, request: pb.ServerMetadataRequest, context: Context) -> pb.ServerMetadataResponse:
-        return pb.ServerMetadataResponse(name="tokenloom", version=version("tokenloom-server"))
+        async with serving(self._gate, context, "ServerMetadata"):
+            return pb.ServerMetadataResponse(name="tokenloom", version=version("tokenloom-server"))
 
     async def ModelReady(self, request: pb.ModelReadyRequest, context: Context) -> pb.ModelReadyResponse:
         try:
             replies.check_model(self._gate.service, request.name, request.version)
         except RequestError:
             return pb.ModelReadyResponse(ready=False)
-        return pb.ModelReadyResponse(ready=True)
+        return pb.ModelReadyResponse(ready=self._gate.ready)
 
     async def ModelMetadata(self, request: pb.ModelMetadataRequest, context: Context) -> pb.ModelMetadataResponse:
-        async with serving(self._gate, context) as service:
-            replies.check_model(service, request.name, request.version)
+        async with serving(self._gate, context, "ModelMetadata"):
+            replies.check_model(self._gate.service, request.name, request.version)
             return pb.ModelMetadataResponse(
                 name=request.name,
                 versions=[replies.VERSION],
@@ -44,9 +45,10 @@ class Inference(pb_grpc.GRPCInferenceServiceServicer):
             )
 
     async def ModelInfer(self, request: pb.ModelInferRequest, context: Context) -> pb.ModelInferResponse:
-        async with serving(self._gate, context) as service:
-            return await replies.infer(service, request, None)
+        async with serving(self._gate, context, "ModelInfer", generates=True) as caller:
+            return await replies.infer(self._gate.service, caller, request, None)
 
     async def ModelStreamInfer(self, requests: AsyncIterator[pb.ModelInferRequest], context: Context) -> None:
-        async with serving(self._gate, context) as service:
-            await InferenceStream(self._gate, context).run(requests, service.deployment.limits.max_concurrent_requests)
+        async with serving(self._gate, context, "ModelStreamInfer"):
+            most = self._gate.service.deployment.limits.max_concurrent_requests
+            await InferenceStream(self._gate, context).run(requests, most)

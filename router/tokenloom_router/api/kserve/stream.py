@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from tokenloom_router.api.grpc_errors import Context
+from tokenloom_router.api.grpc_errors import Context, caller_of
 from tokenloom_router.api.kserve import dialects, replies
 from tokenloom_router.api.kserve import inference_pb2 as pb
 from tokenloom_router.errors import RequestError
-from tokenloom_router.service import Gate
+from tokenloom_router.gate import Gate
 
 
 class InferenceStream:
@@ -42,7 +42,8 @@ class InferenceStream:
 
     async def _answer(self, request: pb.ModelInferRequest) -> None:
         try:
-            await self._write(await replies.infer(self._gate.service, request, self._write))
+            with self._gate.admit(caller := caller_of(self._context, "ModelStreamInfer", generates=True)):
+                await self._write(await replies.infer(self._gate.service, caller, request, self._write))
         except RequestError as error:
             await self._write(replies.empty(request, final=True), str(error))
 

@@ -24,7 +24,6 @@ class Sampling(Body):
     }
     neutral: ClassVar[dict[str, Any]] = {
         "length_penalty": 1,
-        "priority": 0,
         "spaces_between_special_tokens": True,
         "use_beam_search": False,
     }
@@ -46,6 +45,7 @@ class Sampling(Body):
     typical_p: float | None = None
     repetition_penalty: float | None = None
     min_tokens: int | None = None
+    priority: int | None = None
     stop_token_ids: Ids = []
     bad_words: Texts = []
     ignore_eos: bool | None = None
@@ -86,6 +86,7 @@ class Sampling(Body):
             "stop_token_ids": self.stop_token_ids,
             "include_stop": self.include_stop_str_in_output,
             "ignore_eos": self.ignore_eos,
+            "priority": self.priority,
             "skip_special_tokens": self.skip_special_tokens,
         }
 

@@ -12,7 +12,7 @@ from tokenloom_router.tools.calls import ToolCall
 
 async def chat(call: Call) -> str | None:
     body: ChatRequest = call.body
-    async with call.service.generate([body.raw_request()], body.stream) as generations:
+    async with call.service.generate(call.caller, [body.raw_request()], body.stream) as generations:
         writer = _ChatWriter(call.service, body, generations)
         return await (writer.stream(call.emit) if body.stream else writer.whole())
 

@@ -19,7 +19,7 @@ async def complete(call: Call) -> str | None:
         raise InvalidArgumentError("prompt", f"may hold at most {most} prompts, but holds {count}")
     if (body.best_of or 0) * count > most:
         raise InvalidArgumentError("best_of", f"may be at most {most // count}, but is {body.best_of}")
-    async with service.generate(body.raw_requests(service.can_infill), body.stream) as generations:
+    async with service.generate(call.caller, body.raw_requests(service.can_infill), body.stream) as generations:
         # Each choice repeats its prompt's logprobs, so a cheap request could ask for a huge reply.
         for request in (generation.request for generation in generations):
             if request.prompt_logprobs and body.n > (most := limits.max_total_tokens // max(1, len(request.input))):

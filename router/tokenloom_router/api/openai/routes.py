@@ -14,6 +14,7 @@ from tokenloom_router.service import Service
 _STARTED = int(time.time())
 _STATUSES = {
     errors.InvalidArgumentError: 400,
+    errors.UnauthenticatedError: 401,
     errors.UnknownModelError: 404,
     TooSlowError: 408,
     TooLargeError: 413,
@@ -22,6 +23,7 @@ _STATUSES = {
     errors.UnavailableError: 503,
 }
 _ERROR_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_ERROR_CODES = {errors.UnknownModelError: "model_not_found", errors.UnauthenticatedError: "invalid_api_key"}
 
 
 def _error_body(error: errors.RequestError, status: int) -> shapes.OpenAIError:
@@ -30,7 +32,7 @@ def _error_body(error: errors.RequestError, status: int) -> shapes.OpenAIError:
             "message": str(error),
             "type": _ERROR_TYPES.get(status, "invalid_request_error"),
             "param": error.field if isinstance(error, errors.InvalidArgumentError) else None,
-            "code": "model_not_found" if isinstance(error, errors.UnknownModelError) else None,
+            "code": _ERROR_CODES.get(type(error)),
         }
     }
 

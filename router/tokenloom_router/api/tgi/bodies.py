@@ -34,6 +34,7 @@ class Parameters(Body):
     watermark: Literal[False] = False
     adapter_id: str = ""
     grammar: ResponseFormat | None = None
+    priority: int | None = None
 
     @property
     def sampled(self) -> bool:
@@ -83,6 +84,7 @@ class GenerateRequest(Body):
                 frequency_penalty=given.frequency_penalty,
                 stop=given.stop + given.stop_sequences,
                 include_stop=True,
+                priority=given.priority,
                 logprobs=(streamed or given.details or given.decoder_input_details or given.best_of > 1) or None,
                 top_logprobs=given.top_n_tokens,
                 prompt_logprobs=given.decoder_input_details and scorable and candidate == 0,

@@ -23,7 +23,7 @@ async def whole(call: Call, full_text: bool = False) -> str:
     given, vocabulary, start = body.parameters, call.service.vocabulary, _start(body, full_text)
     raws = body.raw_requests(streamed=False, scorable=not call.service.deployment.text.decoder_start)
     # Read as streams, since the details give each token with its own part of the text.
-    async with call.service.generate(raws, streamed=True) as generations:
+    async with call.service.generate(call.caller, raws, streamed=True) as generations:
         candidates = [(one, [update async for update in one.updates()]) for one in generations]
     candidates.sort(key=lambda candidate: -Update.join(candidate[1]).mean_logprob)
 
@@ -60,7 +60,8 @@ async def stream(call: Call, full_text: bool = False) -> None:
     if body.parameters.max_new_tokens == 0:
         raise InvalidArgumentError("max_new_tokens", "must be at least 1 in a stream, whose every event has a token")
     vocabulary, texts = call.service.vocabulary, [_start(body, full_text)]
-    async with call.service.generate(body.raw_requests(streamed=True, scorable=False), streamed=True) as (generation,):
+    raws = body.raw_requests(streamed=True, scorable=False)
+    async with call.service.generate(call.caller, raws, streamed=True) as (generation,):
         async for update in generation.updates():
             event: shapes.StreamEvent = {
                 "index": len(texts),

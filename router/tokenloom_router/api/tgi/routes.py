@@ -12,6 +12,7 @@ from tokenloom_router.validation import MAX_STOPS, Validator
 # Clients decide by this which of TGI's features they may use.
 _PROTOCOL_VERSION = "3.3.0"
 _STATUSES = {
+    errors.UnauthenticatedError: 401,
     TooSlowError: 408,
     TooLargeError: 413,
     errors.InvalidArgumentError: 422,
@@ -20,7 +21,7 @@ _STATUSES = {
     errors.OverloadedError: 429,
     errors.UnavailableError: 503,
 }
-_ERROR_TYPES = {424: "generation", 429: "overloaded", 503: "unavailable"}
+_ERROR_TYPES = {401: "unauthenticated", 424: "generation", 429: "overloaded", 503: "unavailable"}
 
 
 def _error_body(error: errors.RequestError, status: int) -> shapes.TGIError:
@@ -33,6 +34,7 @@ async def _stream(call: Call, full_text: bool = False) -> None:
         with call.body.naming():
             await generate.stream(call, full_text)
     except errors.RequestError as error:
+        call.caller.failure = type(error)
         await call.emit(json.dumps(_error_body(error, _STATUSES[type(error)])))
 
 
@@ -56,7 +58,7 @@ async def _tokenize(call: Call) -> str:
         )
         return f"[{', '.join(map(json.dumps, tokens))}]"  # One by one, so that the event loop gets the GIL.
 
-    return await call.service.with_text(body.parameters.adapter_id, len(text), work)
+    return await call.service.with_text(call.caller, body.parameters.adapter_id, len(text), work)
 
 
 async def _info(call: Call) -> str:
@@ -87,6 +89,14 @@ ROUTES = (
     Route(PROTOCOL, "/generate", "Continue a prompt", generate.whole, shapes.Generated, GenerateRequest),
     Route(PROTOCOL, "/generate_stream", "Continue it token by token", _stream, None, GenerateRequest, _EVENT),
     Route(PROTOCOL, "/", "Either of them, by `stream`", _either, list[shapes.Generated], GenerateRequest, _EVENT),
-    Route(PROTOCOL, "/tokenize", "Split a text into tokens", _tokenize, list[shapes.PlacedToken], GenerateRequest),
+    Route(
+        PROTOCOL,
+        "/tokenize",
+        "Split a text into tokens",
+        _tokenize,
+        list[shapes.PlacedToken],
+        GenerateRequest,
+        generates=False,
+    ),
     Route(PROTOCOL, "/info", "Describe the model and the limits", _info, shapes.Info),
 )

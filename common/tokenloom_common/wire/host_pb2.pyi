@@ -1,0 +1,47 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Order(_message.Message):
+    __slots__ = ("start", "store_port", "limits")
+    START_FIELD_NUMBER: _ClassVar[int]
+    STORE_PORT_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    store_port: int
+    limits: bytes
+    def __init__(self, start: _Optional[int] = ..., store_port: _Optional[int] = ..., limits: _Optional[bytes] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("start", "addresses", "down", "failure", "out_of_memory", "hello")
+    START_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    DOWN_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    OUT_OF_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    down: bool
+    failure: str
+    out_of_memory: bool
+    hello: Hello
+    def __init__(self, start: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., down: bool = ..., failure: _Optional[str] = ..., out_of_memory: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("host", "setup")
+    class SetupEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    SETUP_FIELD_NUMBER: _ClassVar[int]
+    host: int
+    setup: _containers.ScalarMap[str, str]
+    def __init__(self, host: _Optional[int] = ..., setup: _Optional[_Mapping[str, str]] = ...) -> None: ...

@@ -1,0 +1,99 @@
+"""The process that stands in for the router on another host. It passes orders and reports along."""
+
+import asyncio
+import signal
+from typing import Any, NoReturn
+
+import grpc
+import uvloop
+from loguru import logger
+
+from tokenloom_common.child import STOP_AT_ONCE, Launcher, host_and_port
+from tokenloom_common.config import Cluster, Conduct, Deployment, Serving
+from tokenloom_common.errors import FatalError
+from tokenloom_common.wire import host_pb2 as wire
+from tokenloom_common.wire import host_pb2_grpc as wire_grpc
+from tokenloom_router.fleet.channels import channel_options
+from tokenloom_router.fleet.leader import setup
+from tokenloom_router.link import Link
+from tokenloom_router.tasks import first_of
+
+_RETRY_SECONDS = 0.5
+_CONNECT_SECONDS = 3
+
+
+class Relay:
+    def __init__(self, link: Link, conduct: Conduct, cluster: Cluster) -> None:
+        self._link = link
+        self._conduct = conduct
+        self._cluster = cluster
+        self._leader = host_and_port(cluster.address, cluster.port)
+        self._terminated, self._interrupted = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        loop = asyncio.get_running_loop()
+        loop.add_signal_handler(signal.SIGTERM, self._terminated.set)
+        loop.add_signal_handler(STOP_AT_ONCE, self._interrupted.set)
+        await first_of(self._follow(), self._outlast_the_grace(), self._interrupted.wait())
+
+    async def _outlast_the_grace(self) -> None:
+        """The router needs these ranks to finish its open streams."""
+        await self._terminated.wait()
+        await asyncio.sleep(self._conduct.drain_delay + self._conduct.grace)
+
+    async def _follow(self) -> None:
+        deployment = await self._link.receive(Deployment)
+        hello = wire.Hello(host=self._cluster.host, setup=setup(self._cluster, deployment))
+        self._link.send(Serving())
+        while not self._terminated.is_set():
+            async with grpc.aio.insecure_channel(self._leader, channel_options(self._conduct.step_timeout)) as channel:
+                try:
+                    await self._join(channel, hello)
+                except (grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _join(self, channel: grpc.aio.Channel, hello: wire.Hello) -> None:
+        call = wire_grpc.LeaderStub(channel).Join(metadata=[("token", self._cluster.token("join"))])
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await call.write(wire.Report(hello=hello))
+                if "joined" not in dict(tuple(await call.initial_metadata())):
+                    await call.read()
+            await self._pass_along(call)
+        finally:
+            if call.done() and await call.code() == grpc.StatusCode.PERMISSION_DENIED:
+                raise FatalError(f"the first host, at {self._leader}, refused this one: {await call.details()}")
+
+    async def _pass_along(self, call: Any) -> None:
+        start = 0
+
+        async def orders() -> None:
+            nonlocal start
+            async for order in call:
+                start = order.start or start
+                self._link.send(order)
+
+        async def reports() -> NoReturn:
+            while True:
+                report = await self._link.receive(wire.Report)
+                if report.start == start:
+                    await call.write(report)
+
+        logger.info(f"Joined the first host, at {self._leader}")
+        try:
+            await first_of(orders(), reports())
+        finally:
+            logger.info("Left the first host")
+            if start:
+                self._link.send(wire.Order())
+
+
+async def _relay(launcher: Launcher) -> None:
+    link = Link(launcher)
+    conduct = await link.receive(Conduct)
+    assert conduct.cluster
+    await Relay(link, conduct, conduct.cluster).run()
+
+
+def main(launcher: Launcher) -> None:
+    uvloop.run(_relay(launcher))

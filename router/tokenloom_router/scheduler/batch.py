@@ -1,0 +1,95 @@
+"""The sequences that hold KV blocks, and how they get and lose them."""
+
+from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_common.wire import shard_pb2 as wire
+from tokenloom_router.scheduler.blocks import BlockPool
+from tokenloom_router.scheduler.sequence import Sequence
+
+
+class Batch:
+    """It mirrors what the shards hold, so a restart of theirs takes a new one."""
+
+    def __init__(self, blocks: int, paged: bool) -> None:
+        self.pool = BlockPool(blocks)
+        self.running: dict[int, Sequence] = {}
+        self.dropped: list[int] = []  # For the next step to tell the shards.
+        self._paged = paged
+
+    def admit(self, step: wire.Step, sequence: Sequence) -> bool:
+        """Changes nothing if its blocks do not fit."""
+        request, source_keys = sequence.request, sequence.source_keys()
+        # Leave one token uncached: sampling needs its logits. Scoring needs them all.
+        reusable = 0 if sequence.unscored else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        shared = self.pool.find(map(sequence.key, range(reusable)))
+        cached_source = self.pool.find(source_keys)
+        if encode := len(cached_source) < len(source_keys):
+            cached_source = []  # A part is of no use: the encoder writes them all.
+        # Blocks for the whole prompt are taken now, so a half-computed prompt never waits for more.
+        blocks = self.pool.acquire(shared + cached_source, sequence.needed_blocks - len(shared) - len(cached_source))
+        if blocks is None:
+            return False
+        source = slice(len(shared), len(shared) + len(source_keys))
+        sequence.blocks, sequence.source_blocks = blocks[: source.start] + blocks[source.stop :], blocks[source]
+        for block, key in zip(sequence.source_blocks, source_keys, strict=True):
+            self._publish(block, key)
+        sequence.computed = len(shared) * BLOCK_TOKENS
+        if sequence.cached_tokens is None:
+            found = 0 if encode else len(request.source) or min(sequence.computed, len(request.prompt))
+            sequence.cached_tokens = max(0, found - request.virtual_tokens)
+        self.running[sequence.id] = sequence
+        step.admit.add(
+            sequence=sequence.id,
+            tokens=sequence.tokens,
+            prompt_length=len(request.prompt),
+            choice=sequence.choice,
+            decoding=request.decoding_json,
+            adapter=request.adapter.id if request.adapter else 0,
+            virtual_tokens=0 if request.source else request.virtual_tokens,
+            source=request.source,
+            source_blocks=sequence.source_blocks,
+            encode=encode,
+        )
+        return True
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Find a block for its newest token, if that needs one."""
+        if not (missing := sequence.missing_blocks):
+            return True
+        blocks = self.pool.acquire([], missing)
+        sequence.blocks += blocks or []
+        return blocks is not None
+
+    def release_behind(self, window: int) -> None:
+        """Their ids stay in the table, here and on the shards, where attention never reads them again."""
+        for sequence in self.running.values():
+            passed = max(0, sequence.computed - window + 1) // BLOCK_TOKENS
+            self.pool.release(sequence.blocks[sequence.passed : passed])
+            sequence.passed = passed
+
+    def drop(self, sequence: Sequence) -> None:
+        if self.running.pop(sequence.id, None):
+            self.pool.release(sequence.held_blocks)
+            sequence.forget_cache()
+            self.dropped.append(sequence.id)
+
+    def add_span(self, step: wire.Step, sequence: Sequence, count: int) -> None:
+        start, end = sequence.computed, sequence.computed + count
+        sample = end == len(sequence.tokens) and sequence.request.max_new_tokens > 0
+        step.spans.add(
+            sequence=sequence.id,
+            start=start,
+            tokens=sequence.tokens[start:end],
+            new_blocks=sequence.blocks[sequence.sent_blocks :],
+            score=min(count, sequence.unscored),
+            sample=sample,
+            mask=sequence.mask if sample else b"",
+        )
+        sequence.computed, sequence.sent_blocks = end, len(sequence.blocks)
+        # Published before they are computed, for later spans of this same step: a layer caches every span's keys
+        # and values before any span attends.
+        for block in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            self._publish(sequence.blocks[block], sequence.key(block))
+
+    def _publish(self, block: int, key: bytes) -> None:
+        if self._paged:
+            self.pool.publish(block, key)

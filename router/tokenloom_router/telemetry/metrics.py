@@ -1,0 +1,161 @@
+"""Prometheus metrics, under the names that TGI's and vLLM's dashboards, autoscalers and gateways read."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
+
+from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_router.generation import Generation
+from tokenloom_router.scheduler.scheduler import Scheduler
+
+OUTCOMES = ("ok", "cancelled", "invalid", "overloaded", "unavailable", "unauthenticated", "error")
+
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_SIZES = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+# Callers may choose tenants' names, and each costs the scraper two series for good.
+_MOST_TENANTS = 256
+_OTHER_TENANTS = "(others)"
+_TGI_ERRORS = {"invalid": "validation", "cancelled": "dropped", "error": "generation"}
+# Each with its help, its buckets, and its names.
+_HISTOGRAMS: dict[str, tuple[str, Sequence[float], str, str]] = {
+    "duration": ("Seconds from arrival to end.", _SECONDS, "tgi_request_duration", "e2e_request_latency_seconds"),
+    "queue": ("Seconds in the queue.", _SECONDS, "tgi_request_queue_duration", "request_queue_time_seconds"),
+    "inference": ("Seconds after it.", _SECONDS, "tgi_request_inference_duration", "request_inference_time_seconds"),
+    "per token": (
+        "A request's mean seconds between tokens.",
+        _SECONDS,
+        "tgi_request_mean_time_per_token_duration",
+        "request_time_per_output_token_seconds",
+    ),
+    "first token": ("Seconds from arrival to the first token.", _SECONDS, "", "time_to_first_token_seconds"),
+    "prompt": ("A request's prompt tokens.", _SIZES, "tgi_request_input_length", "request_prompt_tokens"),
+    "generated": ("A request's new tokens.", _SIZES, "tgi_request_generated_tokens", "request_generation_tokens"),
+    "step size": ("Sequences in a step.", _SIZES, "tgi_batch_next_size", ""),
+    "step": ("Seconds for a step.", _SECONDS, "tgi_batch_inference_duration", ""),
+    "forward": ("Seconds for a step.", _SECONDS, "tgi_batch_forward_duration", ""),
+}
+
+
+class Metrics:
+    def __init__(self, ready: Callable[[], bool]) -> None:
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self._ready = ready
+        self._registry = CollectorRegistry()
+        self._histograms: dict[str, list[Histogram]] = {}
+        self._model: dict[str, str] = {}
+        self._scheduler: Scheduler | None = None
+        self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
+        self._tokens: dict[str, Counter[str]] = {}  # By tenant, and then by kind.
+        self._steps = 0
+
+    def watch(self, model: str, scheduler: Scheduler, restarts: Callable[[], int]) -> None:
+        self._model, self._scheduler, self._restarts = {"model_name": model}, scheduler, restarts
+        for key, (about, buckets, tgi, vllm) in _HISTOGRAMS.items():
+            made = self._histograms[key] = []
+            if tgi:
+                made.append(Histogram(tgi, about, buckets=buckets, registry=self._registry))
+            if vllm:
+                family = Histogram(f"vllm:{vllm}", about, self._model, buckets=buckets, registry=self._registry)
+                made.append(family.labels(model))
+
+    def count_step(self, spans: int, seconds: float, updates: list[tuple[Generation, int]]) -> None:
+        """Before the updates are delivered. Each is given as its generation and its number of tokens."""
+        if not spans:
+            return
+        self._steps += 1
+        self._observe({"step size": spans, "step": seconds, "forward": seconds})
+        for generation, tokens in updates:
+            counts = self._counts_of(generation.request.tenant)
+            counts["generated"] += tokens
+            if generation.answered_at is None:
+                generation.answered_at = time.monotonic()
+                counts.update(prompt=len(generation.request.input), cached=generation.cached_tokens)
+                self._observe({"first token": generation.answered_at - generation.arrived_at})
+
+    def count_call(self, outcome: str, generations: list[Generation], seconds: float) -> None:
+        self._outcomes[outcome] += 1
+        for one in generations if outcome == "ok" else ():
+            self._observe({"duration": seconds, "queue": one.queue_seconds, "inference": one.generation_seconds})
+            self._observe({"prompt": len(one.request.input), "generated": one.new_tokens})
+            if one.answered_at and (gaps := one.new_tokens / one.request.n - 1) > 0:
+                self._observe({"per token": (one.updated_at - one.answered_at) / gaps})
+
+    def render(self, tenants: bool) -> bytes:
+        families = [*self._collect(), *self._registry.collect(), *([self._by_tenant()] if tenants else [])]
+        return generate_latest(_Fixed(families))
+
+    def _counts_of(self, tenant: str) -> Counter[str]:
+        if tenant not in self._tokens:
+            tenant = tenant if len(self._tokens) < _MOST_TENANTS else _OTHER_TENANTS
+            self._tokens.setdefault(tenant, Counter())
+        return self._tokens[tenant]
+
+    def _observe(self, values: dict[str, float]) -> None:
+        for key, value in values.items():
+            for histogram in self._histograms.get(key, ()):
+                histogram.observe(value)
+
+    def _collect(self) -> Iterator[Metric]:
+        outcomes, calls = self._outcomes, "Calls that asked for a generation"
+        yield _family("tokenloom_ready", "gauge", "1 while the server is ready.", ({}, self._ready()))
+        by_outcome = (({"outcome": outcome}, count) for outcome, count in outcomes.items())
+        yield _family("tokenloom_requests", "counter", f"{calls}, by how they ended.", *by_outcome)
+        # TGI's counters lack the _total that the library would add to a counter.
+        yield _family("tgi_request_count", "unknown", f"{calls}.", ({}, outcomes.total()))
+        yield _family("tgi_request_success", "unknown", f"{calls} and got it.", ({}, outcomes["ok"]))
+        failures = (({"err": _TGI_ERRORS.get(name, name)}, count) for name, count in outcomes.items() if name != "ok")
+        yield _family("tgi_request_failure", "unknown", f"{calls} and did not get it.", *failures)
+        yield _family("tgi_batch_inference_count", "unknown", "Steps.", ({}, self._steps))
+        if self._scheduler:
+            yield from self._collect_engine(self._scheduler)
+
+    def _collect_engine(self, scheduler: Scheduler) -> Iterator[Metric]:
+        model, pool, tokens = self._model, scheduler.pool, sum(self._tokens.values(), Counter[str]())
+        for about, value, tgi, vllm in (
+            ("Choices that wait for their turn.", scheduler.waiting, "tgi_queue_size", "vllm:num_requests_waiting"),
+            ("Choices in the batch.", scheduler.running, "tgi_batch_current_size", "vllm:num_requests_running"),
+        ):
+            yield _family(tgi, "gauge", about, ({}, value))
+            yield _family(vllm, "gauge", about, (model, value))
+        held = "that running choices hold."
+        yield _family("tgi_batch_current_max_tokens", "gauge", f"KV tokens {held}", ({}, pool.held * BLOCK_TOKENS))
+        yield _family("vllm:kv_cache_usage_perc", "gauge", f"The pool's share {held}", (model, pool.held / pool.size))
+        shape = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(pool.size)}
+        yield _family("vllm:cache_config_info", "gauge", "The KV pool's shape.", (shape, 1))
+        blocks = (({"state": state}, getattr(pool, state)) for state in ("free", "cached", "held"))
+        yield _family("tokenloom_kv_blocks", "gauge", "The KV pool's blocks.", *blocks)
+        yield _family("tokenloom_shard_restarts", "counter", "Restarts of the shards.", ({}, self._restarts()))
+        for name, about, value in (
+            ("prompt_tokens", "Prompt tokens.", tokens["prompt"]),
+            ("generation_tokens", "Generated tokens.", tokens["generated"]),
+            ("prefix_cache_queries", "Prompt tokens looked for in the cache.", tokens["prompt"]),
+            ("prefix_cache_hits", "Prompt tokens found in the cache.", tokens["cached"]),
+            ("num_preemptions", "Choices that lost their blocks to others.", scheduler.preemptions),
+        ):
+            yield _family(f"vllm:{name}", "counter", about, (model, value))
+
+    def _by_tenant(self) -> Metric:
+        samples = (
+            ({"tenant": tenant, "kind": kind}, counts[kind])
+            for tenant, counts in self._tokens.items()
+            for kind in ("prompt", "generated")
+        )
+        return _family("tokenloom_tenant_tokens", "counter", "Tokens, by tenant.", *samples)
+
+
+class _Fixed(prometheus_client.registry.Collector):
+    def __init__(self, families: list[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> list[Metric]:
+        return self._families
+
+
+def _family(name: str, kind: str, about: str, *samples: tuple[dict[str, str], float]) -> Metric:
+    family = Metric(name, about, kind)
+    for labels, value in samples:
+        family.add_sample(name + "_total" * (kind == "counter"), labels, value)
+    return family

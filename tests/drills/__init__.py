@@ -1,0 +1,1 @@
+"""Long checks of a running server, each a `make` target. They print what they measure, and fail on a miss."""

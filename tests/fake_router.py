@@ -1,0 +1,70 @@
+"""The real router on real sockets, over a fake shard that lets a test count steps and see the pool."""
+
+import asyncio
+import json
+from contextlib import asynccontextmanager
+
+import grpc
+
+import checkpoints
+import fake_shard
+from servers import PATIENCE
+from tokenloom.v1 import generation_pb2_grpc as pb_grpc
+from tokenloom_common.config import ChatTemplate, Deployment, Limits, Listen, TextSetup
+from tokenloom_router.adapters import Adapters
+from tokenloom_router.engine import Engine
+from tokenloom_router.listeners import Listeners
+from tokenloom_router.scheduler.scheduler import Scheduler
+from tokenloom_router.service import Service
+
+ENDLESS = 100_000
+
+
+class Router:
+    def __init__(self, places, max_connection_age):
+        self.shard, self.scheduler = fake_shard.FakeShard(), Scheduler(ENDLESS // 16, 64, places)
+        self.steps = 0
+        self.unpaused = asyncio.Event()
+        self.unpaused.set()
+        self.listeners = Listeners(Listen("127.0.0.1", 0, 0, 1 << 20, max_connection_age), set_loaded=None)
+        self.engine = Engine(self.scheduler, self.listeners.metrics)
+        template = ChatTemplate(checkpoints.CHAT_TEMPLATE, checkpoints.CHAT_TEMPLATE, {})
+        text = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, 1, (), {}, (), (), template)
+        limits = Limits(ENDLESS - 1, ENDLESS, 64, ENDLESS, places, ENDLESS - 1, ENDLESS - 1)
+        deployment = Deployment("fake", "", "fake", "float32", "cpu", 1, "native", "", False, "", "", limits, text)
+        self.service = Service(deployment, self.engine, Adapters(self.engine.residency, launcher=None))
+
+    async def run_step(self, step):
+        await asyncio.sleep(0.001)
+        await self.unpaused.wait()
+        self.steps += 1
+        return self.shard.run(step)
+
+    def stub(self, *options):
+        return pb_grpc.TextGenerationStub(grpc.aio.insecure_channel(self.listeners.bound.grpc_address, options))
+
+    async def post(self, path="/v1/completions", **body):
+        reader, writer = await asyncio.open_connection(*self.listeners.bound.http_address.split(":"))
+        content = json.dumps(body)
+        writer.write(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode())
+        return reader, writer
+
+
+@asynccontextmanager
+async def running(places=256, max_connection_age=600):
+    router = Router(places, max_connection_age)
+    await router.listeners.open()
+    router.listeners.gate.open(router.service)
+    loop = asyncio.create_task(router.engine.run(router.run_step))
+    try:
+        async with asyncio.timeout(PATIENCE):
+            yield router
+        assert not loop.done()
+    finally:
+        loop.cancel()
+        await router.listeners.close()
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.002)

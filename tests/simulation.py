@@ -1,0 +1,95 @@
+"""The real scheduler over a fake shard, with what must hold after every step."""
+
+import itertools
+
+import fake_shard
+from tokenloom_router.request import Request
+from tokenloom_router.scheduler.scheduler import Scheduler
+from tokenloom_router.scheduler.sequence import Finish, Sequence
+
+
+class Simulation:
+    def __init__(self, blocks, budget, window=None, paged=True, streams=128):
+        self.scheduler = Scheduler(blocks, budget, streams, window, paged)
+        self.budget, self.rows, self.window, self.paged = budget, budget + streams, window, paged
+        self.shard = fake_shard.FakeShard(window)
+        self.sequences, self.open, self.steps = [], {}, []
+        self.crashed = False
+        self._ids = itertools.count(1)
+
+    def add(self, prompt, max_new_tokens, **fields):
+        request = Request(prompt, max_new_tokens, **fields)
+        added = [Sequence(next(self._ids), request, choice) for choice in range(request.n)]
+        for sequence in added:
+            self.scheduler.add(sequence)
+            self.sequences.append(sequence)
+            self.open[sequence.id] = sequence
+        return added
+
+    def cancel(self, index):
+        if self.open:
+            self.scheduler.release(self.open.pop(list(self.open)[index % len(self.open)]))
+
+    def crash(self, step, out_of_memory=False):
+        """Returns the sequences that were blamed."""
+        self.shard, self.crashed = fake_shard.FakeShard(self.window), True
+        return [self.open.pop(sequence.id) for sequence, _ in self.scheduler.restart(step, out_of_memory)]
+
+    def step(self, cancel_meanwhile=None):
+        self.finish(self.scheduler.plan(), cancel_meanwhile)
+
+    def finish(self, step, cancel_meanwhile=None):
+        self.steps.append(step)
+        planned = {span.sequence for span in step.spans}
+        assert planned <= self.open.keys(), "an ended sequence is still computed"
+        assert len(planned) == len(step.spans)
+        assert planned or not self.open, "nothing moves"
+        if len({(one.request.tenant, one.request.priority) for one in self.sequences}) == 1 and not self.crashed:
+            assert not self.open or min(self.open) in planned, "the oldest is held up"
+            assert min(self.open, default=0) not in step.drop or min(self.open) in {a.sequence for a in step.admit}
+        if self.paged:
+            assert sum(len(span.tokens) for span in step.spans) <= self.rows
+            assert sum(len(span.tokens) for span in step.spans if len(span.tokens) > 1) <= self.budget
+        else:
+            whole = {(admit.sequence, 0, len(admit.tokens)) for admit in step.admit}
+            assert whole <= {(span.sequence, span.start, len(span.tokens)) for span in step.spans}
+        # The encoder's buffers hold the budget and one more source.
+        assert sum([len(admit.source) for admit in step.admit if admit.encode][:-1]) < self.budget
+        if cancel_meanwhile is not None:
+            self.cancel(cancel_meanwhile)
+        for sequence, update in self.scheduler.commit(step, self.shard.run(step)):
+            if update.finish:
+                del self.open[sequence.id]
+                check_output(sequence, update.finish, self.shard.window)
+        pool = self.scheduler.pool
+        assert pool.free + pool.cached + pool.held == pool.size
+        assert pool.held == len({block for sequence in self.open.values() for block in sequence.held_blocks})
+
+    def drain(self):
+        for _ in range(20_000):
+            if self.scheduler.idle:
+                break
+            self.step()
+        assert not self.open
+        assert not self.shard.sequences
+        assert self.scheduler.pool.held == 0
+
+    def computed_tokens(self):
+        return sum(len(span.tokens) for step in self.steps for span in step.spans)
+
+
+def check_output(sequence, finish, window):
+    request = sequence.request
+
+    def context(tokens):
+        adapter = request.adapter.id if request.adapter else 0
+        return fake_shard.cached(request.source + tokens[-window:], adapter, request.source)
+
+    tokens, reason = list(request.prompt), Finish.LENGTH
+    while len(tokens) < len(request.prompt) + request.max_new_tokens and reason is Finish.LENGTH:
+        tokens.append(fake_shard.next_token(context(tokens), sequence.choice))
+        reason = Finish.EOS_TOKEN if tokens[-1] in request.eos_token_ids else reason
+    assert (sequence.tokens, finish) == (tokens, reason)
+    if request.prompt_logprobs and sequence.choice == 0:
+        expected = [None] + [fake_shard.logprob(context(tokens[:at])) for at in range(1, len(request.prompt))]
+        assert [(token.id, token.logprob) for token in sequence.scored] == list(zip(tokens, expected, strict=False))

@@ -1,0 +1,161 @@
+"""Keys and certificates."""
+
+import ssl
+
+import grpc
+import httpx2
+import pytest
+import trustme
+
+import kserve
+from servers import ADMIN_KEY, PATIENCE, Server, bearer, eventually, refusal, request
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom.v1 import generation_pb2_grpc as pb_grpc
+from tokenloom_common.config import Credentials
+from tokenloom_common.errors import FatalError
+from tokenloom_router.access.keys import Access
+from tokenloom_router.caller import Caller
+
+SECRET_PROMPT = "xyzzy plugh"
+PROBE = request(SECRET_PROMPT, max_new_tokens=2, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def keyed(tiny_folder, tmp_path_factory):
+    keys = tmp_path_factory.mktemp("keys") / "keys"
+    keys.write_text("search=key-one\n")
+    flags = "--api-keys-file", keys, "--admin-key", ADMIN_KEY, "--prometheus-port", 0
+    with Server(tiny_folder, *flags, env={"API_KEY": "key-two", "TOKENLOOM_API_KEYS": "mail=key-three"}) as server:
+        server.keys = keys
+        yield server
+
+
+def status(server, key):
+    return server.stub.Generate.future(PROBE, metadata=bearer(key), timeout=PATIENCE).code()
+
+
+@pytest.mark.parametrize("key", [None, "key-on", ADMIN_KEY])
+def test_every_route_but_the_probes_needs_a_key(keyed, key):
+    metadata, keyless = bearer(key) if key else [], {"ServerLive", "ServerReady", "ModelReady"}
+    for module in kserve.pb, pb:
+        for method in (method for service in module.DESCRIPTOR.services_by_name.values() for method in service.methods):
+            path = f"/{method.containing_service.full_name}/{method.name}"
+            call = keyed.channel.stream_stream(path)(iter([b""]), metadata=metadata, timeout=PATIENCE)
+            if method.name in keyless:
+                assert len(list(call)) == 1
+            else:
+                assert refusal(list, call).code() == grpc.StatusCode.UNAUTHENTICATED, path
+    for path, operations in keyed.http.get("/openapi.json").json()["paths"].items():
+        for verb, operation in operations.items():
+            reply = keyed.http.request(verb, path, headers=metadata)
+            assert reply.status_code == (200 if operation["tags"] == ["Probes"] else 401), path
+    assert keyed.probes("readiness") == (True, 200)
+
+
+def test_the_key_decides_the_tenant_and_no_key_or_prompt_is_logged(keyed):
+    claim = [("x-tenant-id", "boss")]
+    keyed.stub.Generate(PROBE, metadata=bearer("key-one") + claim, timeout=PATIENCE)
+    assert keyed.http.post("/generate", json={"inputs": SECRET_PROMPT}, headers=bearer("key-two") + claim).is_success
+    infer = kserve.infer(text_input=SECRET_PROMPT, max_tokens=1)
+    assert list(kserve.Stub(keyed.channel).ModelStreamInfer(iter([infer]), metadata=bearer("key-three")))
+    refusal(keyed.stub.Generate, request(SECRET_PROMPT, regex=f"({SECRET_PROMPT}"), metadata=bearer("key-one"))
+    assert refusal(keyed.admin, "UnloadModel", key="key-one").code() == grpc.StatusCode.UNAUTHENTICATED
+
+    own_port = httpx2.get(f"http://{keyed.log('Ready')['metrics_address']}/metrics", trust_env=False).text
+    assert [f'tenant="{name}"' in own_port for name in ("search", "default", "mail", "boss")] == [True] * 3 + [False]
+    assert "tenant=" not in keyed.http.get("/metrics").text
+    eventually(lambda: any(log["route"] == "UnloadModel" for log in keyed.logs("Request")))
+    assert not [word for word in ("key-", ADMIN_KEY, "xyzzy") if word in "".join(keyed.lines)]
+
+
+def test_keys_reload_and_a_broken_file_leaves_them_in_force(keyed):
+    keyed.keys.write_text("search=key-one\nnew=key-four\n")
+    eventually(lambda: status(keyed, "key-four") == grpc.StatusCode.OK)
+    keyed.keys.write_text("key-five\n")
+    eventually(lambda: status(keyed, "key-four") == grpc.StatusCode.OK and keyed.logs("Not reloaded"))
+    assert (status(keyed, "key-four"), "key-five" in "".join(keyed.lines)) == (grpc.StatusCode.OK, False)
+    keyed.keys.write_text("search=key-one\n")
+    eventually(lambda: status(keyed, "key-four") == grpc.StatusCode.UNAUTHENTICATED)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [b"a=k==", b"\xef\xbb\xbfa=k==\r\n", b"# Ours\n\n  a = k==  \n", b'a="k==" # Ours\n', b"a=k==\ra=old\ra=k==\r"],
+)
+def test_a_file_of_keys_may_be_saved_in_any_usual_way(saved, tmp_path):
+    (tmp_path / "keys").write_bytes(saved)
+    access = Access(Credentials(api_keys_file=tmp_path / "keys"))
+    assert access.tenant_of(Caller("", {"authorization": "bearer  k=="})) == "a"
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        (b"a=1\nc2VjcmV0==\n", "line 2 must be tenant=key"),
+        (b"a=\n", "line 1 must be tenant=key"),
+        (b'a=""\n', "line 1 must be tenant=key"),
+        (b"a: c2VjcmV0\n", "line 1 must be tenant=key"),
+        (b"a=c2VjcmV0\nb=c2VjcmV0\n", "another tenant"),
+        (b"# None yet\n", "holds no key"),
+        ("a=1".encode("utf-16"), "UTF-8"),
+    ],
+)
+def test_an_unclear_file_of_keys_is_refused_without_quoting_it(saved, message, tmp_path):
+    (tmp_path / "keys").write_bytes(saved)
+    with pytest.raises(FatalError, match=message) as caught:
+        Access(Credentials(api_keys_file=tmp_path / "keys"))
+    assert "c2Vj" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "message"),
+    [
+        ([], {"API_KEY": ""}, "API_KEY is set but empty"),
+        (["--api-key", "a", "--admin-key", "a"], {}, "must not be an API key"),
+        (["--runtime-adapters"], {}, "needs --admin-key"),
+        (["--tls-client-ca", __file__], {}, "need --tls-cert"),
+        (["--tls-cert", __file__], {}, "must be a PEM certificate"),
+    ],
+)
+def test_settings_that_would_leave_the_server_open_are_refused(flags, env, message):
+    assert message in Server("/no/such/model", *flags, env=env).failure()
+
+
+def test_mutual_tls_names_the_tenant_and_reloads(tiny_folder, tmp_path):
+    def install(authority):
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "server.pem")
+        authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+
+    def answers(trusted, identity):
+        """Over gRPC and over HTTP, each on a new connection."""
+        context = ssl.create_default_context()
+        trusted.configure_trust(context)
+        pair = []
+        if identity:
+            identity.configure_cert(context)
+            pair = [identity.private_key_pem.bytes(), identity.cert_chain_pems[0].bytes()]
+        credentials = grpc.ssl_channel_credentials(trusted.cert_pem.bytes(), *pair)
+        with grpc.secure_channel(server.address, credentials) as channel:
+            code = pb_grpc.TextGenerationStub(channel).Generate.future(PROBE, timeout=PATIENCE).code()
+        try:
+            reply = httpx2.get(server.url.replace("http", "https") + "/info", verify=context, trust_env=False)
+        except httpx2.TransportError:
+            return code == grpc.StatusCode.OK, False
+        return code == grpc.StatusCode.OK, reply.is_success
+
+    def tenants():
+        return [log["tenant"] for log in server.logs("Request")]
+
+    old, new = trustme.CA(), trustme.CA()
+    install(old)
+    flags = "--tls-cert", tmp_path / "server.pem", "--tls-client-ca", tmp_path / "ca.pem"
+    with Server(tiny_folder, *flags, "--probe-port", 0, "--prometheus-port", 0) as server:
+        assert server.probes("readiness") == (True, 200)
+        assert refusal(server.generate, "a").code() == grpc.StatusCode.UNAVAILABLE
+        assert answers(old, None) == answers(old, new.issue_cert("a.test")) == (False, False)
+        assert answers(old, old.issue_cert("a.test", common_name="search")) == (True, True)
+        assert answers(old, old.issue_cert("mail.test", "b.test")) == (True, True)
+        eventually(lambda: tenants() == ["search"] * 2 + ["mail.test"] * 2)
+        install(new)
+        eventually(lambda: answers(new, new.issue_cert("a.test")) == (True, True))
+        assert answers(new, old.issue_cert("a.test")) == (False, False)
