@@ -8,7 +8,7 @@ BUF := npx --yes @bufbuild/buf@1.66.0
 # Without cached bytecode, each of the tests' hundreds of servers would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test test-all lint stubs check-proto proto-baseline check-install
+.PHONY: install serve test test-all chaos overload soak lint stubs check-proto proto-baseline check-install
 
 install: .venv/.installed
 
@@ -32,6 +32,10 @@ test test-all: export OMP_WAIT_POLICY := PASSIVE
 test: SELECTION := -m 'not extended'
 test test-all: install build/clients/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SELECTION) $(ARGS)
+
+# Long checks of a running server. Run each with nothing else on the machine.
+chaos overload soak: install
+	cd tests && ../$(BIN)/python -m drills.$@ $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -276,6 +276,9 @@ def verify(
 
 
 Address = Annotated[str, typer.Option(envvar="TOKENLOOM_ADDRESS", help="The server's gRPC address.")]
+ApiKey = Annotated[str | None, _text("API_KEY", "KEY", "The key to show the server.")]
+TlsCa = Annotated[Path | None, _text("TOKENLOOM_TLS_CA", "FILE", "Turns TLS on, and trusts this authority.")]
+TlsIdentity = Annotated[Path | None, _text("TOKENLOOM_TLS_IDENTITY", "FILE", "A key and certificate, for mutual TLS.")]
 Model = Annotated[str | None, typer.Option(help="An adapter's name.", show_default="the served model")]
 Temperature = Annotated[float | None, typer.Option(help="Sample at this temperature.", show_default="greedy")]
 TopK = Annotated[int | None, typer.Option(help="Sample from the k likeliest tokens.")]
@@ -295,6 +298,9 @@ def generate(
     top_p: TopP = None,
     seed: Seed = None,
     stop: Annotated[list[str] | None, typer.Option(help="End at this text. Repeatable.")] = None,
+    api_key: ApiKey = None,
+    tls_ca: TlsCa = None,
+    tls_identity: TlsIdentity = None,
 ) -> None:
     """Stream a reply from a running server."""
     fields = locals().copy()
@@ -317,6 +323,9 @@ def chat(
     top_k: TopK = None,
     top_p: TopP = None,
     seed: Seed = None,
+    api_key: ApiKey = None,
+    tls_ca: TlsCa = None,
+    tls_identity: TlsIdentity = None,
 ) -> None:
     """Chat with a running server."""
     fields = locals().copy()

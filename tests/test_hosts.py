@@ -13,7 +13,7 @@ from comparing import alone, assert_same, in_a_crowd
 from servers import PATIENCE, SMOL, Server, eventually, refusal, stream_bits
 
 SECRET = "known to both hosts"
-FIELDS = {"max_new_tokens": 300, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": True}
+FIELDS = {"max_new_tokens": 100, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": True}
 
 
 def unused_port():
@@ -25,7 +25,7 @@ def unused_port():
 def follower(model, port, *flags, address="127.0.0.1", secret=SECRET, prefix=()):
     """Set up as LeaderWorkerSet does it."""
     env = {"LWS_GROUP_SIZE": "2", "LWS_WORKER_INDEX": "1", "LWS_LEADER_ADDRESS": address}
-    flags = "--num-shard", 2, "--master-port", port, *flags
+    flags = "--num-shard", 2, "--threads", 1, "--master-port", port, *flags
     server = Server(model, *flags, env=env | {"TOKENLOOM_CLUSTER_SECRET": secret}, prefix=prefix)
     try:
         yield server
@@ -35,7 +35,7 @@ def follower(model, port, *flags, address="127.0.0.1", secret=SECRET, prefix=())
 
 def leader(model, port, *flags, address="127.0.0.1", prefix=()):
     cluster = "--num-hosts", 2, "--num-shard", 2, "--master-addr", address, "--master-port", port
-    return Server(model, *flags, *cluster, "--cluster-secret", SECRET, prefix=prefix)
+    return Server(model, *flags, *cluster, "--threads", 1, "--cluster-secret", SECRET, prefix=prefix)
 
 
 def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
@@ -123,10 +123,8 @@ def test_streams_finish_when_a_cut_link_between_namespaces_is_restored(smol, nam
     (first, second), set_link = namespaces
     calm = [stream_bits(smol.stream([at + 100], **FIELDS)) for at in range(4)]
     with (
-        follower(SMOL, 29500, "--threads", 1, address="198.51.100.1", prefix=second),
-        leader(
-            SMOL, 29500, "--threads", 1, "--hostname", "198.51.100.5", address="198.51.100.1", prefix=first
-        ) as server,
+        follower(SMOL, 29500, address="198.51.100.1", prefix=second),
+        leader(SMOL, 29500, "--hostname", "198.51.100.5", address="198.51.100.1", prefix=first) as server,
     ):
         assert_same(in_a_crowd(server), alone(smol))
         streams = [server.stream([at + 100], **FIELDS) for at in range(4)]

@@ -20,6 +20,9 @@ from tokenloom_common.errors import FatalError, OutOfMemoryError
 from tokenloom_common.wire import host_pb2 as wire
 from tokenloom_server.config import RENDEZVOUS, ShardConfig, ShardReady
 
+# The router may see a dying rank's socket close before its link does, and only the link tells why.
+_DYING_SECONDS = 0.25
+
 
 class Ranks:
     def __init__(
@@ -54,6 +57,9 @@ class Ranks:
         self._files = {path: _identity(path) for path in set(configs[0].files.values())}
 
     def obey(self, order: wire.Order) -> None:
+        if self._start:
+            wait(self.links, _DYING_SECONDS)
+            self.check()
         if self._start:
             self._go_down(wire.Report())
         self._start = order.start

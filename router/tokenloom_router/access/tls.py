@@ -65,7 +65,7 @@ class Tls:
 def grpc_peer(context: Mapping[str, Iterable[bytes]]) -> str | None:
     """The certificate's common name, or else its first alternative name."""
     names = (name for kind in ("x509_common_name", "x509_subject_alternative_name") for name in context.get(kind, ()))
-    return next((name.decode(errors="replace") for name in names), None)
+    return next((name.decode(errors="replace") for name in names if name), None)
 
 
 def http_peer(certificate: Mapping[str, Any] | None) -> str | None:

@@ -55,7 +55,7 @@ class Scheduler:
         self._prefill_budget = prefill_budget
         self._short_step = min(prefill_budget, max(_SHORT_STEP, prefill_budget // 8))
         self._batch = Batch(blocks, paged)
-        self._tenants = Tenants(half_life=4 * max(prefill_budget, streams))
+        self._tenants = Tenants(half_life=4 * max(prefill_budget, streams), grain=self._short_step)
         self._crashes = Crashes(prefill_budget + streams)
         self._sequences: dict[int, Sequence] = {}
         self._matchers: dict[Sequence, Matcher] = {}

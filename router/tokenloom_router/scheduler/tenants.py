@@ -42,8 +42,9 @@ class Tenant:
 
 
 class Tenants:
-    def __init__(self, half_life: int) -> None:
-        """A tenant's usage halves whenever the server has computed `half_life` tokens."""
+    def __init__(self, half_life: int, grain: int) -> None:
+        """A tenant's usage halves whenever the server has computed `half_life` tokens, and is compared in `grain`s."""
+        self._grain = grain
         self._half_life = half_life
         self._tokens = self._steps = 0
         self.active: dict[str, Tenant] = {}  # Those that have sequences.
@@ -72,7 +73,7 @@ class Tenants:
         for tenant in self.active.values():
             tenant.usage *= 0.5 ** ((self._tokens - tenant.faded_at) / self._half_life)
             tenant.faded_at = self._tokens
-        return sorted(self.active.values(), key=lambda tenant: (int(tenant.usage), tenant.oldest))
+        return sorted(self.active.values(), key=lambda tenant: (tenant.usage // self._grain, tenant.oldest))
 
     def charge(self, tenant: Tenant, tokens: int) -> None:
         tenant.usage += tokens
