@@ -8,7 +8,7 @@ BUF := npx --yes @bufbuild/buf@1.66.0
 # Without cached bytecode, each of the tests' hundreds of servers would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test test-all chaos overload soak lint stubs check-proto proto-baseline check-install
+.PHONY: install serve test test-all chaos overload soak lint stubs check-proto proto-baseline check-install check-deploy
 
 install: .venv/.installed
 
@@ -31,7 +31,7 @@ build/clients/.installed: tests/clients/requirements.txt $(wildcard client/token
 test test-all: export OMP_WAIT_POLICY := PASSIVE
 test: SELECTION := -m 'not extended'
 test test-all: install build/clients/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(SELECTION) $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/test_deploy.py $(SELECTION) $(ARGS)
 
 # Long checks of a running server. Run each with nothing else on the machine.
 chaos overload soak: install
@@ -64,3 +64,10 @@ proto-baseline: check-proto
 
 check-install:
 	tests/check_install.sh $(PYTHON)
+
+build/tools/.installed: deploy/install_tools.sh
+	$< build/tools
+	touch $@
+
+check-deploy: install build/tools/.installed
+	PATH="$$PATH:$(CURDIR)/build/tools/bin" $(BIN)/pytest tests/test_deploy.py $(ARGS)
