@@ -1,4 +1,4 @@
-"""The Python client. Its cancellation is in test_cancellation.py."""
+"""The Python client. Its cancellation is in test_cancellation.py, and its retries in test_failover.py."""
 
 import asyncio
 import inspect
@@ -62,10 +62,24 @@ def test_python_values_are_converted(call):
         call("generate", ["a", "b"])
     with pytest.raises(TypeError, match="model_json_schema"):
         call("generate", "a", json_schema=dict)
-    with pytest.raises(ValueError, match="host:port"):
-        Client("http://127.0.0.1:3000")
     with pytest.raises(ValueError, match="only one of"):
         call("generate", "a", regex="a", json_object=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        ({"address": "127.0.0.1:50051, http://127.0.0.1:3000"}, "host:port"),
+        ({"address": []}, "host:port"),
+        ({"api_key": "secret\nsecret"}, "api_key"),
+        ({"tenant": "é"}, "tenant"),
+        ({"retry_for": -1}, "retry_for"),
+    ],
+)
+def test_a_client_refuses_bad_arguments_without_quoting_a_key(arguments, problem):
+    with pytest.raises(ValueError, match=problem) as caught:
+        Client(**arguments)
+    assert "secret" not in str(caught.value)
 
 
 @pytest.mark.parametrize("method", ["generate", "stream"])
@@ -87,7 +101,7 @@ def test_a_deadline_a_full_queue_and_a_missing_server(smol):
             next(held)
             with pytest.raises(tokenloom.OverloadedError) as caught:
                 client.generate("a", n=128, timeout=100)
-    assert caught.value.retry_after == 1
+    assert caught.value.retry_after > 0
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with Client(f"127.0.0.1:{unused.getsockname()[1]}") as client, pytest.raises(tokenloom.UnavailableError):
@@ -118,3 +132,4 @@ def test_the_options_are_the_requests_fields_and_both_clients_take_the_same():
         return {name: inspect.signature(method).parameters for name, method in vars(kind).items() if name[0] != "_"}
 
     assert methods(Client) == methods(AsyncClient)
+    assert inspect.signature(Client) == inspect.signature(AsyncClient)

@@ -2,6 +2,7 @@
 
 from tokenloom._async import AsyncClient, AsyncStream
 from tokenloom._errors import (
+    AuthenticationError,
     DeadlineExceededError,
     InvalidRequestError,
     NotFoundError,
@@ -16,6 +17,7 @@ from tokenloom.v1.generation_pb2 import ChatMessage, FinishReason, Infill, Tool
 __all__ = [
     "AsyncClient",
     "AsyncStream",
+    "AuthenticationError",
     "ChatMessage",
     "ChatOptions",
     "Client",

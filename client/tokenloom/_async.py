@@ -3,129 +3,199 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Sequence
+import weakref
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 import grpc
 from typing_extensions import Self, Unpack
 
-from tokenloom import _channel, _requests
-from tokenloom._errors import translated
+from tokenloom import _channel, _errors, _requests
 from tokenloom._requests import ChatOptions, Messages, Options, Prompt
+from tokenloom._retries import Attempts, Replicas
+from tokenloom._transcript import Transcript
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import TextGenerationStub
+
+
+class _Channels:
+    """One for each address."""
+
+    def __init__(self, replicas: Replicas, credentials: grpc.ChannelCredentials | None) -> None:
+        self.replicas = replicas
+        self.calls: weakref.WeakSet[_Call] = weakref.WeakSet()
+        self._channels = {
+            address: grpc.aio.secure_channel(address, credentials, _channel.OPTIONS)
+            if credentials
+            else grpc.aio.insecure_channel(address, _channel.OPTIONS)
+            for address in replicas.addresses
+        }
+        self.stubs = {address: TextGenerationStub(channel) for address, channel in self._channels.items()}
+
+    async def close(self) -> None:
+        self.replicas.closed = True
+        for call in list(self.calls):
+            call.stop()
+        for channel in self._channels.values():
+            await channel.close()
+
+
+class _Call:
+    """A call through all its attempts, of which `rpc` is the latest."""
+
+    def __init__(self, channels: _Channels, method: str, request: object, timeout: float | None) -> None:
+        self.attempts = Attempts(channels.replicas, timeout)
+        self._channels, self._method, self._request = channels, method, request
+        self._stopped = False
+        self._waiting: asyncio.Future[Any] | None = None
+        self._open()
+        channels.calls.add(self)
+
+    async def wait(self, work: Awaitable[Any]) -> Any:
+        """In a task of its own, so that `stop` does not look like a cancellation of the caller's task."""
+        self._waiting = waiting = asyncio.ensure_future(work)
+        # If the caller's task is cancelled just as the work fails, no one else takes the exception.
+        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            await asyncio.wait([waiting])
+        except asyncio.CancelledError:
+            self.stop()
+            raise
+        if self._stopped or waiting.cancelled():
+            raise _errors.cancelled()
+        return waiting.result()
+
+    async def retry(self, failure: grpc.RpcError) -> None:
+        await self.wait(asyncio.sleep(self.attempts.failed(failure)))
+        self._open()
+
+    def stop(self) -> None:
+        self._stopped = True
+        self.rpc.cancel()
+        if self._waiting:
+            self._waiting.cancel()
+
+    def _open(self) -> None:
+        address, keywords = self.attempts.start()
+        self.rpc = getattr(self._channels.stubs[address], self._method)(self._request, **keywords)
 
 
 class AsyncStream:
     """The parts of a reply, as they come. Leaving its `async with` block cancels what is left."""
 
-    def __init__(self, call: Any) -> None:
-        self._call = call
+    def __init__(self, channels: _Channels, request: pb.GenerateRequest, timeout: float | None) -> None:
+        self._transcript = Transcript(request)
+        self._call = _Call(channels, "GenerateStream", self._transcript.request, timeout)
+        self._loop = asyncio.get_event_loop()
         self._cancelled = False
 
     def cancel(self) -> None:
-        """Stop the server's work on the request, and end the iteration."""
+        """Stop the server's work on the request, and end the iteration. Any task or thread may call it."""
         self._cancelled = True
-        self._call.cancel()
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._call.stop)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> pb.GenerateStreamResponse:
         try:
-            with translated():
-                message = await self._call.read()
-        except asyncio.CancelledError:
-            if self._cancelled:
-                raise StopAsyncIteration from None
-            raise
-        if not isinstance(message, pb.GenerateStreamResponse):
-            raise StopAsyncIteration
-        return message
+            if message := await self._read():
+                return message
+        except _errors.TokenloomError:
+            if not (self._cancelled or self._transcript.complete):
+                raise
+        raise StopAsyncIteration
+
+    async def _read(self) -> pb.GenerateStreamResponse | None:
+        while not self._cancelled:
+            try:
+                message = await self._call.wait(self._call.rpc.read())
+            except grpc.RpcError as failure:
+                if self._transcript.complete:
+                    break
+                await self._call.retry(failure)
+            else:
+                if not isinstance(message, pb.GenerateStreamResponse):
+                    break
+                if self._transcript.add(message):
+                    self._call.attempts.progressed()
+                    return message
+        return None
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.cancel()
+        self._cancelled = True
+        self._call.stop()
 
 
 class AsyncClient:
-    """As `Client`, for asyncio. Make it inside the loop that uses it. Cancelling a task cancels its call.
-
-    `timeout` is the default deadline of a whole call, in seconds. Without one, a call may take any time.
-    """
+    """As `Client`, for asyncio. Make it inside the loop that uses it. Cancelling a task cancels its call."""
 
     def __init__(
         self,
-        address: str = _channel.ADDRESS,
+        address: str | Sequence[str] = _channel.ADDRESS,
         *,
         timeout: float | None = None,
         credentials: grpc.ChannelCredentials | None = None,
+        api_key: str | None = None,
+        tenant: str | None = None,
+        retry_for: float = 30,
     ) -> None:
-        if credentials is None:
-            self._channel = grpc.aio.insecure_channel(_channel.checked(address), _channel.OPTIONS)
-        else:
-            self._channel = grpc.aio.secure_channel(_channel.checked(address), credentials, _channel.OPTIONS)
-        self._stub = TextGenerationStub(self._channel)
-        self._timeout = timeout
+        self._channels = _Channels(Replicas(address, timeout, api_key, tenant, retry_for), credentials)
 
     async def generate(
         self, prompt: Prompt = "", *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         """Continue a text or a list of token ids, or fill an `Infill`."""
-        with translated():
-            reply: pb.GenerateResponse = await self._call("Generate", _requests.completion(prompt, options), timeout)
+        reply: pb.GenerateResponse = await self._call("Generate", _requests.completion(prompt, options), timeout)
         return reply
 
     def stream(self, prompt: Prompt = "", *, timeout: float | None = None, **options: Unpack[Options]) -> AsyncStream:
         """As `generate`, part by part."""
-        return AsyncStream(self._call("GenerateStream", _requests.completion(prompt, options), timeout))
+        return AsyncStream(self._channels, _requests.completion(prompt, options), timeout)
 
     async def chat(
         self, messages: Messages, *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> pb.GenerateResponse:
         """Reply to a conversation. A message is a `ChatMessage`, or a dict of its fields."""
-        with translated():
-            reply: pb.GenerateResponse = await self._call("Generate", _requests.chat(messages, options), timeout)
+        reply: pb.GenerateResponse = await self._call("Generate", _requests.chat(messages, options), timeout)
         return reply
 
     def chat_stream(
         self, messages: Messages, *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> AsyncStream:
         """As `chat`, part by part."""
-        return AsyncStream(self._call("GenerateStream", _requests.chat(messages, options), timeout))
+        return AsyncStream(self._channels, _requests.chat(messages, options), timeout)
 
     async def generate_batch(
         self, prompts: Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
     ) -> list[pb.GenerateResponse]:
         """Continue several prompts side by side. If one is refused or fails, the whole call does."""
-        with translated():
-            return list((await self._call("GenerateBatch", _requests.batch(prompts, options), timeout)).responses)
+        return list((await self._call("GenerateBatch", _requests.batch(prompts, options), timeout)).responses)
 
     async def tokenize(self, text: str, *, add_special_tokens: bool = True, timeout: float | None = None) -> list[int]:
         """The ids that the text would have as a prompt."""
         request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
-        with translated():
-            return list((await self._call("Tokenize", request, timeout)).token_ids)
+        return list((await self._call("Tokenize", request, timeout)).token_ids)
 
     async def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = True, timeout: float | None = None
     ) -> str:
         """The text of some ids."""
         request = pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
-        with translated():
-            return str((await self._call("Detokenize", request, timeout)).text)
+        return str((await self._call("Detokenize", request, timeout)).text)
 
     async def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
         """The model, the limits and the features."""
-        with translated():
-            reply: pb.InfoResponse = await self._call("Info", pb.InfoRequest(), timeout)
+        reply: pb.InfoResponse = await self._call("Info", pb.InfoRequest(), timeout)
         return reply
 
     async def close(self) -> None:
-        """Close the connection, which cancels any open calls."""
-        await self._channel.close()
+        """Close the connections, which cancels any open calls."""
+        await self._channels.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -133,5 +203,13 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        return getattr(self._stub, method)(request, timeout=self._timeout if timeout is None else timeout)
+    async def _call(self, method: str, request: object, timeout: float | None) -> Any:
+        call = _Call(self._channels, method, request, timeout)
+        while True:
+            try:
+                reply = await call.wait(call.rpc)
+            except grpc.RpcError as failure:
+                await call.retry(failure)
+            else:
+                call.attempts.progressed()
+                return reply

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -26,6 +24,10 @@ class NotFoundError(TokenloomError):
     """`model` names nothing that the server has."""
 
 
+class AuthenticationError(TokenloomError):
+    """The server has API keys, and `api_key` is missing or is not one of them."""
+
+
 class OverloadedError(TokenloomError):
     """The queue is full. Try again after `retry_after` seconds."""
 
@@ -44,23 +46,15 @@ _KINDS: dict[grpc.StatusCode, type[TokenloomError]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidRequestError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: InvalidRequestError,  # Unless it comes with a time to retry.
     grpc.StatusCode.NOT_FOUND: NotFoundError,
+    grpc.StatusCode.UNAUTHENTICATED: AuthenticationError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
 }
 
 
-@contextmanager
-def translated() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as failure:
-        raise _error(failure) from None
-
-
-def _error(failure: Any) -> TokenloomError:
-    trailers = dict(tuple(failure.trailing_metadata() or ()))
+def translated(failure: Any) -> TokenloomError:
     retry, bad = error_details_pb2.RetryInfo(), error_details_pb2.BadRequest()
-    details = status_pb2.Status.FromString(trailers.get("grpc-status-details-bin", b"")).details
+    details = status_pb2.Status.FromString(_status(failure)).details
     error = _KINDS.get(failure.code(), TokenloomError)(failure.details())
     if any(detail.Unpack(retry) for detail in details):
         error = OverloadedError(failure.details())
@@ -69,3 +63,24 @@ def _error(failure: Any) -> TokenloomError:
         error.field = bad.field_violations[0].field
     error.code = failure.code()
     return error
+
+
+def is_an_answer(failure: Any) -> bool:
+    """Whether the server sent it. What gRPC reports about a connection has no google.rpc status."""
+    return bool(_status(failure))
+
+
+def cancelled() -> TokenloomError:
+    error = TokenloomError("the call was cancelled, or its client is closed")
+    error.code = grpc.StatusCode.CANCELLED
+    return error
+
+
+def deadline_exceeded(last: TokenloomError) -> TokenloomError:
+    error = DeadlineExceededError(f"the timeout passed while retrying after: {last}")
+    error.code = grpc.StatusCode.DEADLINE_EXCEEDED
+    return error
+
+
+def _status(failure: Any) -> bytes:
+    return bytes(dict(tuple(failure.trailing_metadata() or ())).get("grpc-status-details-bin", b""))

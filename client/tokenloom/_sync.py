@@ -2,43 +2,94 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import grpc
 from typing_extensions import Self, Unpack
 
-from tokenloom import _channel, _requests
-from tokenloom._errors import translated
+from tokenloom import _channel, _errors, _requests
 from tokenloom._requests import ChatOptions, Messages, Options, Prompt
+from tokenloom._retries import Attempts, Replicas
+from tokenloom._transcript import Transcript
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1.generation_pb2_grpc import TextGenerationStub
+
+
+class _Channels:
+    """One for each address."""
+
+    def __init__(self, replicas: Replicas, credentials: grpc.ChannelCredentials | None) -> None:
+        self.replicas = replicas
+        self.ending = threading.Condition()  # Wakes the calls that wait to retry, on a cancel or a close.
+        self._channels = {
+            address: grpc.secure_channel(address, credentials, _channel.OPTIONS)
+            if credentials
+            else grpc.insecure_channel(address, _channel.OPTIONS)
+            for address in replicas.addresses
+        }
+        self._stubs = {address: TextGenerationStub(channel) for address, channel in self._channels.items()}
+
+    def attempt(self, method: str, request: object, attempts: Attempts) -> Any:
+        address, keywords = attempts.start()
+        try:
+            return getattr(self._stubs[address], method)(request, **keywords)
+        except ValueError:
+            if self.replicas.closed:  # By another thread, just now.
+                raise _errors.cancelled() from None
+            raise
+
+    def close(self) -> None:
+        with self.ending:
+            self.replicas.closed = True
+            self.ending.notify_all()
+        for channel in self._channels.values():
+            channel.close()
 
 
 class Stream:
     """The parts of a reply, as they come. Leaving its `with` block cancels what is left."""
 
-    def __init__(self, call: Any) -> None:
-        self._call = call
+    def __init__(self, channels: _Channels, request: pb.GenerateRequest, timeout: float | None) -> None:
+        self._channels = channels
+        self._attempts = Attempts(channels.replicas, timeout)
+        self._transcript = Transcript(request)
         self._cancelled = False
+        self._open()
 
     def cancel(self) -> None:
         """Stop the server's work on the request, and end the iteration. Any thread may call it."""
-        self._cancelled = True
-        self._call.cancel()
+        with self._channels.ending:
+            self._cancelled = True
+            self._call.cancel()
+            self._channels.ending.notify_all()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> pb.GenerateStreamResponse:
-        with translated():
+        while not self._cancelled:
             try:
                 message: pb.GenerateStreamResponse = next(self._call)
-            except grpc.RpcError:
-                if self._cancelled:
-                    raise StopIteration from None
-                raise
-        return message
+            except grpc.RpcError as failure:
+                if self._cancelled or self._transcript.complete:
+                    break
+                self._reopen(self._attempts.failed(failure))
+            else:
+                if self._transcript.add(message):
+                    self._attempts.progressed()
+                    return message
+        raise StopIteration
+
+    def _open(self) -> None:
+        self._call = self._channels.attempt("GenerateStream", self._transcript.request, self._attempts)
+
+    def _reopen(self, pause: float) -> None:
+        with self._channels.ending:  # Held while opening, so that a cancel finds the new call.
+            self._channels.ending.wait_for(lambda: self._cancelled or self._channels.replicas.closed, pause)
+            if not self._cancelled:
+                self._open()
 
     def __enter__(self) -> Self:
         return self
@@ -48,81 +99,75 @@ class Stream:
 
 
 class Client:
-    """One connection to a server, which any number of threads may share.
+    """Calls one server, or spreads calls over its replicas. Any number of threads may share it.
 
-    `timeout` is the default deadline of a whole call, in seconds. Without one, a call may take any time.
+    `address` is a host:port, or several, in a list or with commas. A host's name may stand for several replicas.
+    `timeout` is the default deadline of a whole call, retries included, in seconds. Without one, a call may take any
+    time. `retry_for` is the seconds for which a call that has lost its server keeps trying without progress.
     """
 
     def __init__(
         self,
-        address: str = _channel.ADDRESS,
+        address: str | Sequence[str] = _channel.ADDRESS,
         *,
         timeout: float | None = None,
         credentials: grpc.ChannelCredentials | None = None,
+        api_key: str | None = None,
+        tenant: str | None = None,
+        retry_for: float = 30,
     ) -> None:
-        if credentials is None:
-            self._channel = grpc.insecure_channel(_channel.checked(address), _channel.OPTIONS)
-        else:
-            self._channel = grpc.secure_channel(_channel.checked(address), credentials, _channel.OPTIONS)
-        self._stub = TextGenerationStub(self._channel)
-        self._timeout = timeout
+        self._channels = _Channels(Replicas(address, timeout, api_key, tenant, retry_for), credentials)
 
     def generate(
         self, prompt: Prompt = "", *, timeout: float | None = None, **options: Unpack[Options]
     ) -> pb.GenerateResponse:
         """Continue a text or a list of token ids, or fill an `Infill`."""
-        with translated():
-            reply: pb.GenerateResponse = self._call("Generate", _requests.completion(prompt, options), timeout)
+        reply: pb.GenerateResponse = self._call("Generate", _requests.completion(prompt, options), timeout)
         return reply
 
     def stream(self, prompt: Prompt = "", *, timeout: float | None = None, **options: Unpack[Options]) -> Stream:
         """As `generate`, part by part."""
-        return Stream(self._call("GenerateStream", _requests.completion(prompt, options), timeout))
+        return Stream(self._channels, _requests.completion(prompt, options), timeout)
 
     def chat(
         self, messages: Messages, *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> pb.GenerateResponse:
         """Reply to a conversation. A message is a `ChatMessage`, or a dict of its fields."""
-        with translated():
-            reply: pb.GenerateResponse = self._call("Generate", _requests.chat(messages, options), timeout)
+        reply: pb.GenerateResponse = self._call("Generate", _requests.chat(messages, options), timeout)
         return reply
 
     def chat_stream(
         self, messages: Messages, *, timeout: float | None = None, **options: Unpack[ChatOptions]
     ) -> Stream:
         """As `chat`, part by part."""
-        return Stream(self._call("GenerateStream", _requests.chat(messages, options), timeout))
+        return Stream(self._channels, _requests.chat(messages, options), timeout)
 
     def generate_batch(
         self, prompts: Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
     ) -> list[pb.GenerateResponse]:
         """Continue several prompts side by side. If one is refused or fails, the whole call does."""
-        with translated():
-            return list(self._call("GenerateBatch", _requests.batch(prompts, options), timeout).responses)
+        return list(self._call("GenerateBatch", _requests.batch(prompts, options), timeout).responses)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True, timeout: float | None = None) -> list[int]:
         """The ids that the text would have as a prompt."""
         request = pb.TokenizeRequest(text=text, add_special_tokens=add_special_tokens)
-        with translated():
-            return list(self._call("Tokenize", request, timeout).token_ids)
+        return list(self._call("Tokenize", request, timeout).token_ids)
 
     def detokenize(
         self, token_ids: Sequence[int], *, skip_special_tokens: bool = True, timeout: float | None = None
     ) -> str:
         """The text of some ids."""
         request = pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
-        with translated():
-            return str(self._call("Detokenize", request, timeout).text)
+        return str(self._call("Detokenize", request, timeout).text)
 
     def info(self, *, timeout: float | None = None) -> pb.InfoResponse:
         """The model, the limits and the features."""
-        with translated():
-            reply: pb.InfoResponse = self._call("Info", pb.InfoRequest(), timeout)
+        reply: pb.InfoResponse = self._call("Info", pb.InfoRequest(), timeout)
         return reply
 
     def close(self) -> None:
-        """Close the connection, which cancels any open calls."""
-        self._channel.close()
+        """Close the connections, which cancels any open calls."""
+        self._channels.close()
 
     def __enter__(self) -> Self:
         return self
@@ -131,4 +176,15 @@ class Client:
         self.close()
 
     def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        return getattr(self._stub, method)(request, timeout=self._timeout if timeout is None else timeout)
+        channels = self._channels
+        attempts = Attempts(channels.replicas, timeout)
+        while True:
+            try:
+                reply = channels.attempt(method, request, attempts)
+            except grpc.RpcError as failure:
+                pause = attempts.failed(failure)
+            else:
+                attempts.progressed()
+                return reply
+            with channels.ending:
+                channels.ending.wait_for(lambda: channels.replicas.closed, pause)
