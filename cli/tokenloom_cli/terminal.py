@@ -3,23 +3,39 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
+import grpc
 from loguru import logger
 
-from tokenloom import Client, InvalidRequestError, Stream, TokenloomError, UnavailableError
+from tokenloom import AuthenticationError, Client, InvalidRequestError, Stream, TokenloomError, UnavailableError
 from tokenloom_common.errors import FatalError
 
 
-def generate(address: str, prompt: str, **options: Any) -> None:
-    with _connected(address) as client:
+def generate(
+    address: str,
+    prompt: str,
+    api_key: str | None = None,
+    tls_ca: Path | None = None,
+    tls_identity: Path | None = None,
+    **options: Any,
+) -> None:
+    with _connected(address, api_key, _credentials(tls_ca, tls_identity)) as client:
         _show(client.stream(prompt, **options), [])
         print()
 
 
-def chat(address: str, system: str | None, **options: Any) -> None:
+def chat(
+    address: str,
+    system: str | None,
+    api_key: str | None = None,
+    tls_ca: Path | None = None,
+    tls_identity: Path | None = None,
+    **options: Any,
+) -> None:
     """Each line of standard input is a message. A conversation that outgrows the context loses its oldest turns."""
-    with _connected(address) as client:
+    with _connected(address, api_key, _credentials(tls_ca, tls_identity)) as client:
         if "chat" not in (info := client.info()).features:
             raise FatalError(f"{info.model} has no chat template; start the server with --chat-template")
         if interactive := sys.stdin.isatty():
@@ -47,13 +63,25 @@ def chat(address: str, system: str | None, **options: Any) -> None:
             history += [question, {"role": "assistant", "content": "".join(parts)}]
 
 
-@contextmanager
-def _connected(address: str) -> Iterator[Client]:
+def _credentials(authority: Path | None, identity: Path | None) -> grpc.ChannelCredentials | None:
+    if not (authority or identity):
+        return None
     try:
-        with Client(address) as client:
+        roots, own = (path.read_bytes() if path else None for path in (authority, identity))
+    except OSError as error:
+        raise FatalError(f"cannot read {error.filename}: {error.strerror}") from None
+    return grpc.ssl_channel_credentials(roots, private_key=own, certificate_chain=own)
+
+
+@contextmanager
+def _connected(address: str, api_key: str | None, credentials: grpc.ChannelCredentials | None) -> Iterator[Client]:
+    try:
+        with Client(address, credentials=credentials, api_key=api_key) as client:
             yield client
     except UnavailableError as error:
         raise FatalError(f"no server is ready at {address} (see --address): {error}") from None
+    except AuthenticationError as error:
+        raise FatalError(f"{error} (see --api-key)") from None
     except TokenloomError as error:
         raise FatalError(f"{error.code.name}: {error}") from None
     except ValueError as error:
