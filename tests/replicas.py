@@ -1,0 +1,116 @@
+"""What a client meets between itself and its replicas, all on loopback: a name server, a link and a faulty proxy."""
+
+import contextlib
+import socket
+import socketserver
+import struct
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_status import rpc_status
+
+from servers import PATIENCE
+from tokenloom.v1 import generation_pb2_grpc as pb_grpc
+
+
+@contextlib.contextmanager
+def _serving(server):
+    """Yields its address."""
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+    with server:
+        try:
+            yield "{}:{}".format(*server.server_address)
+        finally:
+            server.shutdown()
+
+
+def name_server(hosts):
+    """Answers every query for IPv4 addresses with what the list holds at the time."""
+
+    def answer(received, sender, _):
+        query, listener = received
+        question = query[12 : query.index(0, 12) + 5]  # The name, its type and its class.
+        found = list(hosts) if question[-4:-2] == b"\0\1" else []
+        header = query[:2] + struct.pack("!5H", 0x8580, 1, len(found), 0, 0)
+        records = [struct.pack("!3HIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(host) for host in found]
+        listener.sendto(header + question + b"".join(records), sender)
+
+    return _serving(socketserver.UDPServer(("127.0.0.1", 0), answer))
+
+
+def stalling_link(address, budget):
+    """Passes only the first `budget` bytes that the server sends on each connection, and then its closing.
+
+    So a longer stream stays open, however fast the server is, until the server dies.
+    """
+    host, port = address.split(":")
+
+    def copy(source, sink, left):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data[:left])
+                left = max(left - len(data), 0)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def relay(client, *_):
+        with contextlib.suppress(OSError), socket.create_connection((host, int(port))) as server:
+            threading.Thread(target=copy, args=(client, server, 1 << 30), daemon=True).start()
+            copy(server, client, budget)
+
+    return _serving(socketserver.ThreadingTCPServer(("127.0.0.1", 0), relay))
+
+
+def fault(after=0, code=grpc.StatusCode.UNAVAILABLE, retry_after=None):
+    """How a call through `Faulty` ends. `after` counts a stream's messages, or tests those sent so far."""
+    status = status_pb2.Status(code=code.value[0], message="a fault")
+    if retry_after is not None:
+        status.code = grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
+        retry = error_details_pb2.RetryInfo()
+        retry.retry_delay.FromMilliseconds(round(1000 * retry_after))
+        status.details.add().Pack(retry)
+    return after if callable(after) else lambda sent: len(sent) == after, rpc_status.to_status(status)
+
+
+class Faulty(pb_grpc.TextGenerationServicer):
+    """A proxy for a real server. Each call meets the next of `faults`, and leaves its metadata in `calls`."""
+
+    def __init__(self, server, faults=()):
+        self._stub, self._faults = server.stub, iter(faults)
+        self.calls = []
+        self._server = grpc.server(ThreadPoolExecutor(4))
+        pb_grpc.add_TextGenerationServicer_to_server(self, self._server)
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+
+    def __enter__(self):
+        self._server.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        self._server.stop(None).wait()
+
+    def Generate(self, request, context):
+        if status := self._next_fault(context)[1]:
+            context.abort_with_status(status)
+        return self._stub.Generate(request, timeout=PATIENCE)
+
+    def GenerateStream(self, request, context):
+        due, status = self._next_fault(context)
+        call, sent = self._stub.GenerateStream(request, timeout=PATIENCE), []
+        context.add_callback(call.cancel)
+        while not due(sent):
+            if (message := next(call, None)) is None:
+                return
+            sent.append(message)
+            yield message
+        context.abort_with_status(status)
+
+    def _next_fault(self, context):
+        self.calls.append(dict(context.invocation_metadata()))
+        return next(self._faults, (lambda _: False, None))
