@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 import kserve
-from servers import ADMIN_KEY, PATIENCE, Server, bearer, eventually, refusal, request
+from servers import ADMIN_KEY, PATIENCE, Server, bearer, eventually, launcher, refusal, request
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 from tokenloom_common.config import Credentials
@@ -66,6 +66,12 @@ def test_the_key_decides_the_tenant_and_no_key_or_prompt_is_logged(keyed):
     assert "tenant=" not in keyed.http.get("/metrics").text
     eventually(lambda: any(log["route"] == "UnloadModel" for log in keyed.logs("Request")))
     assert not [word for word in ("key-", ADMIN_KEY, "xyzzy") if word in "".join(keyed.lines)]
+
+
+def test_the_terminal_shows_a_key(keyed):
+    command = "generate", "a", "--address", keyed.address
+    assert launcher(*command, env={"API_KEY": "key-one"}).returncode == 0
+    assert "--api-key" in launcher(*command).stderr
 
 
 def test_keys_reload_and_a_broken_file_leaves_them_in_force(keyed):
@@ -156,6 +162,9 @@ def test_mutual_tls_names_the_tenant_and_reloads(tiny_folder, tmp_path):
         assert answers(old, old.issue_cert("a.test", common_name="search")) == (True, True)
         assert answers(old, old.issue_cert("mail.test", "b.test")) == (True, True)
         eventually(lambda: tenants() == ["search"] * 2 + ["mail.test"] * 2)
+        old.issue_cert("a.test").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
+        own = "--tls-ca", tmp_path / "ca.pem", "--tls-identity", tmp_path / "own.pem"
+        assert launcher("generate", "a", "--address", server.address, *own).returncode == 0
         install(new)
         eventually(lambda: answers(new, new.issue_cert("a.test")) == (True, True))
         assert answers(new, old.issue_cert("a.test")) == (False, False)

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import uuid
 
 import grpc
 from google.rpc import error_details_pb2
@@ -45,7 +46,8 @@ async def abandon(router, stub, way, prompt, leave):
         async with AsyncClient(address).stream(prompt):
             await leave()
     elif way == "deadline":
-        call = stub.Generate(request(prompt), timeout=0.2)
+        # A tenant of its own, since behind a long queue it would be refused.
+        call = stub.Generate(request(prompt), timeout=0.2, metadata=[("x-tenant-id", uuid.uuid4().hex)])
         await leave()
         assert await call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
     else:
