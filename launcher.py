@@ -189,7 +189,9 @@ def serve(
     graceful_termination_timeout: Annotated[
         float, _seconds("GRACEFUL_TERMINATION_TIMEOUT", "Open requests then have this long to finish.", 0)
     ] = Settings.graceful_termination_timeout,
-    api_key: Annotated[str | None, _text("API_KEY", "KEY", "A key for callers, of the tenant 'default'.")] = None,
+    api_key: Annotated[
+        str | None, _text(["TOKENLOOM_API_KEY", "API_KEY"], "KEY", "A key for the tenant 'default'.")
+    ] = None,
     api_keys: Annotated[str | None, _text("TOKENLOOM_API_KEYS", "TENANT=KEY,...", "Keys for callers.")] = None,
     api_keys_file: Annotated[Path | None, _text("TOKENLOOM_API_KEYS_FILE", "FILE", "The same, one a line.")] = None,
     admin_key: Annotated[str | None, _text("TOKENLOOM_ADMIN_KEY", "KEY", "Turns the Admin service on.")] = None,
@@ -276,7 +278,7 @@ def verify(
 
 
 Address = Annotated[str, typer.Option(envvar="TOKENLOOM_ADDRESS", help="The server's gRPC address.")]
-ApiKey = Annotated[str | None, _text("API_KEY", "KEY", "The key to show the server.")]
+ApiKey = Annotated[str | None, _text("TOKENLOOM_API_KEY", "KEY", "The key to show the server.")]
 TlsCa = Annotated[Path | None, _text("TOKENLOOM_TLS_CA", "FILE", "Turns TLS on, and trusts this authority.")]
 TlsIdentity = Annotated[Path | None, _text("TOKENLOOM_TLS_IDENTITY", "FILE", "A key and certificate, for mutual TLS.")]
 Model = Annotated[str | None, typer.Option(help="An adapter's name.", show_default="the served model")]

@@ -15,6 +15,7 @@ from tokenloom_common.config import Credentials
 from tokenloom_common.errors import FatalError
 from tokenloom_router.access.keys import Access
 from tokenloom_router.caller import Caller
+from tokenloom_router.errors import UnauthenticatedError
 
 SECRET_PROMPT = "xyzzy plugh"
 PROBE = request(SECRET_PROMPT, max_new_tokens=2, ignore_eos=True)
@@ -70,7 +71,7 @@ def test_the_key_decides_the_tenant_and_no_key_or_prompt_is_logged(keyed):
 
 def test_the_terminal_shows_a_key(keyed):
     command = "generate", "a", "--address", keyed.address
-    assert launcher(*command, env={"API_KEY": "key-one"}).returncode == 0
+    assert launcher(*command, env={"TOKENLOOM_API_KEY": "key-one"}).returncode == 0
     assert "--api-key" in launcher(*command).stderr
 
 
@@ -125,6 +126,27 @@ def test_an_unclear_file_of_keys_is_refused_without_quoting_it(saved, message, t
 )
 def test_settings_that_would_leave_the_server_open_are_refused(flags, env, message):
     assert message in Server("/no/such/model", *flags, env=env).failure()
+
+
+def test_the_admin_key_goes_with_its_files_contents_and_is_never_an_api_key(tmp_path):
+    def refused():
+        try:
+            access.check_admin(Caller("", {"authorization": f"Bearer {key}"}))
+        except UnauthenticatedError:
+            return True
+        return False
+
+    for name, text in ("admin", "k\n"), ("keys", "a=other"):
+        (tmp_path / name).write_text(text)
+    access, key = Access(Credentials(admin_key_file=tmp_path / "admin", api_keys_file=tmp_path / "keys")), "k"
+    assert not refused()
+    (tmp_path / "keys").write_text("a=k")
+    eventually(refused)
+    (tmp_path / "admin").write_text("new")
+    key = "new"
+    eventually(lambda: not refused())
+    (tmp_path / "admin").write_text("")
+    eventually(refused)
 
 
 def test_mutual_tls_names_the_tenant_and_reloads(tiny_folder, tmp_path):

@@ -11,6 +11,7 @@ import pytest
 from fake_router import running, until
 from servers import PATIENCE, request
 from simulation import Simulation
+from tokenloom_router.deadlines import Ceilings
 from tokenloom_router.errors import OverloadedError
 from tokenloom_router.places import Places
 
@@ -73,6 +74,52 @@ def test_a_better_priority_overtakes_and_preempts_but_only_within_its_tenant():
     simulation.drain()
 
 
+def test_a_prompt_that_waits_for_most_of_the_pool_holds_up_no_small_one_and_gets_its_turn():
+    simulation = Simulation(100, 2048)
+    simulation.add([1] * 170, 60, tenant="long")
+    simulation.step()
+    (large,), (small,) = simulation.add([2] * 1500, 1, tenant="large"), simulation.add([3], 1, tenant="small")
+    simulation.step()
+    assert (large.generated, small.generated) == (0, 1)
+    flood(simulation, 100, small=(20, 20))
+    assert large.generated
+
+
+def test_missed_deadlines_set_a_ceiling_that_rises_again():
+    def highest(seconds=10):
+        return next(places for places in range(1000) if not ceilings.allows("a", places, seconds))
+
+    ceilings = Ceilings()
+    ceilings.learn("a", 8, 10, 10)
+    ceilings.learn("a", 100, 10, 9)
+    assert ceilings.allows("a", 1000, 10)
+    for _ in range(50):
+        ceilings.learn("a", 100, 10, 10)
+    assert (highest(), highest(1), highest(20), ceilings.allows("b", 1000, 10)) == (75, 75, 150, True)
+    for _ in range(80):
+        ceilings.learn("a", 70, 10, 5)
+    assert highest() == 85
+
+
+def test_calls_that_keep_missing_their_deadlines_are_refused_until_their_tenant_is_idle():
+    async def scenario():
+        async with running() as router:
+            stub, endless = router.stub(), request([1])
+            held = stub.Generate(request([1], n=40))
+            await until(lambda: router.scheduler.running == 40)
+            assert await stub.Generate(endless, timeout=2).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            await until(lambda: router.scheduler.running == 40)
+            assert "missing their deadlines" in await stub.Generate(endless, timeout=2).details()
+            assert await stub.Generate(request([1], max_new_tokens=1))
+            held.cancel()
+            await until(lambda: router.scheduler.idle)
+            held = stub.Generate(request([1], n=40))
+            await until(lambda: router.scheduler.running == 40)
+            assert await stub.Generate(endless, timeout=1).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+
+    asyncio.run(scenario())
+
+
 def test_tenants_do_not_share_cached_prefixes(tiny):
     def cached(tenant):
         probe = request([77] * 40, max_new_tokens=1)
@@ -93,9 +140,10 @@ def test_a_full_queue_still_gives_each_tenant_its_share_and_has_an_end():
 
     with ExitStack() as held:
         assert sum(admitted("flood") for _ in range(20)) == 8
-        assert sum(admitted("second") for _ in range(20)) == 4
-        assert (admitted("flood"), admitted("flood", priority=-1)) == (False, True)
-        assert sum(admitted(str(number)) for number in range(20)) == 3
+        assert sum(admitted("flood", priority) for priority in range(0, -20, -1)) == 4
+        assert sum(admitted("second") for _ in range(3)) == 3
+        assert not admitted("flood", priority=-100)
+        assert sum(admitted(str(number)) for number in range(20)) == 1
     assert places.taken == 0
 
 
@@ -124,12 +172,12 @@ def test_a_deadline_counts_in_the_queue_and_one_that_the_queue_would_use_up_is_r
 
 def test_streams_that_are_not_read_hold_no_place_and_only_so_many_are_kept():
     async def scenario():
-        async with running(places=2) as router:
+        async with running(places=1) as router:
             streams, fields = [], {"max_new_tokens": 300, "logprobs": True}
             for count in 1, 2, 3:
                 streams.append(router.stub(*TINY_WINDOW).GenerateStream(request([1], **fields)))
                 await until(lambda: router.steps >= 300 * count and router.scheduler.idle)  # noqa: B023
-            whole = await router.stub().Generate(request([1], n=2, **fields))
+            whole = await router.stub().Generate(request([1], **fields))
             for stream in streams[1:]:
                 assert "".join([message.text async for message in stream]) == whole.text
             with pytest.raises(grpc.RpcError, match="left unread"):

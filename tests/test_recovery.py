@@ -63,6 +63,15 @@ def test_the_routers_death_ends_the_server(tiny_folder):
         assert "router was ended by SIGKILL" in server.failure()
 
 
+def test_shards_that_crash_on_every_step_end_the_server_without_blaming_everyone(tiny_folder):
+    with Server(tiny_folder, "--max-restarts", 2, env=FAULTY) as server:
+        calls = [server.stub.Generate.future(request([POISON]), timeout=PATIENCE)]
+        assert calls[0].code() == grpc.StatusCode.INTERNAL
+        calls = [server.stub.Generate.future(request([POISON]), timeout=PATIENCE) for _ in range(4)]
+        assert {call.code() for call in calls} == {grpc.StatusCode.UNAVAILABLE}
+        assert "gave up after 2 restarts" in server.failure()
+
+
 def crash_at(simulation, guilty, position):
     """Runs until `guilty` is blamed. Returns how many sequences each crashed step had."""
     sizes = []
@@ -108,3 +117,16 @@ def test_steps_shrink_until_they_fit_and_a_lone_token_that_does_not_is_blamed():
         simulation.crash(step, out_of_memory=True)
     assert rows == [40, 20, 10, 5, 2, 1, 1]
     assert simulation.scheduler.step_rows == simulation.rows
+
+
+def test_steps_grow_again_and_more_slowly_when_that_fails():
+    def steps_until_grown():
+        simulation.crash(simulation.scheduler.plan(), out_of_memory=True)
+        rows, before = simulation.scheduler.step_rows, len(simulation.steps)
+        while simulation.scheduler.step_rows == rows:
+            simulation.step()
+        return len(simulation.steps) - before
+
+    simulation = Simulation(400, 64)
+    simulation.add([1], 700, n=8)
+    assert [steps_until_grown(), steps_until_grown()] == [100, 400]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from multiprocessing.connection import Connection, wait
@@ -37,6 +38,8 @@ class Ranks:
         self._addresses: dict[Child, str] = {}
         self._start = 0
         self._has_served = False
+        # The count is the whole machine's, so only a rise within the last checks says anything about a rank.
+        self._oom_kills: deque[int] = deque(maxlen=20)
 
     @property
     def links(self) -> list[Connection]:
@@ -50,7 +53,6 @@ class Ranks:
         for fd in fds:
             os.close(fd)  # The shards hold it now, under the same number.
         self._fd = fds[0] if fds else None
-        self._oom_kills = machine.oom_kills()
 
     def configure(self, configs: Sequence[ShardConfig]) -> None:
         self._configs = configs
@@ -71,11 +73,12 @@ class Ranks:
 
     def check(self) -> None:
         """Hear what they have to say, and report any change."""
+        self._oom_kills.append(machine.oom_kills())
         if failures := self._hear() or self._stuck():
             # When one rank dies, the others' complaints are only the effect.
             killed = [child for child in failures if child.process.returncode == -signal.SIGKILL]
             out_of_memory = [child for child, error in failures.items() if isinstance(error, OutOfMemoryError)]
-            out_of_memory += killed if machine.oom_kills() > self._oom_kills else []
+            out_of_memory += killed if machine.oom_kills() > self._oom_kills[0] else []
             cause = failures[[*out_of_memory, *killed, *failures][0]]
             self._go_down(wire.Report(failure=str(cause), out_of_memory=bool(out_of_memory)))
 

@@ -184,6 +184,8 @@ def _log_plan(
         f"{loaded.model_type} in {loaded.dtype} on {kernels} kernels; shards: {settings.num_shard}, "
         f"threads each: {size.threads}, usable cores: {host.cores}"
     )
+    if settings.api_key or settings.api_keys or settings.api_keys_file:
+        logger.info("Callers need an API key")
     limits = {name: value for name, value in asdict(size.limits).items() if hasattr(settings, name)}
     logger.bind(**limits).info(
         "Limits: " + " ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits.items())

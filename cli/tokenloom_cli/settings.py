@@ -103,7 +103,7 @@ class Settings:
             raise FatalError("--tls-key and --tls-client-ca need --tls-cert")
         if self.admin_key and self.admin_key_file:
             raise FatalError("give --admin-key or --admin-key-file, not both")
-        if self.runtime_adapters and not (self.admin_key or self.admin_key_file):
+        if self.runtime_adapters and not (self.admin_key or self.admin_key_file or self.host_rank):
             raise FatalError("--runtime-adapters needs --admin-key or --admin-key-file")
 
     @property
@@ -119,8 +119,9 @@ def drop_service_links() -> None:
 
 def refuse_empty_secrets() -> None:
     """An empty variable counts as unset, so a secret that failed to arrive would leave the server open."""
-    for name in "API_KEY", "API_KEYS", "API_KEYS_FILE", "TLS_CERT", "TLS_CLIENT_CA":
-        if os.environ.get(variable := name if name == "API_KEY" else f"TOKENLOOM_{name}") == "":
+    own = "API_KEY", "API_KEYS", "API_KEYS_FILE", "TLS_CERT", "TLS_CLIENT_CA"
+    for variable in "API_KEY", *(f"TOKENLOOM_{name}" for name in own):
+        if os.environ.get(variable) == "":
             raise FatalError(f"{variable} is set but empty; give it a value, or unset it")
 
 

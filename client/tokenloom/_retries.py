@@ -16,6 +16,7 @@ from tokenloom import _channel, _errors
 from tokenloom._errors import OverloadedError
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_HEALTHY_SECONDS = 30  # Pings would have ended an attempt on a dead replica sooner.
 # A caller's own cancellation never comes here, so CANCELLED is a server that stops.
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
@@ -65,7 +66,7 @@ class Attempts:
             raise _errors.cancelled()
         untried = [address for address in replicas.addresses if address not in self._round]
         best = [address for address in untried if replicas.skip_until[address] <= now] or untried
-        self._address = best[self._turn % len(best)]
+        self._address, self._started_at = best[self._turn % len(best)], now
         timeout = None if self._deadline == math.inf else self._deadline - now
         return self._address, {"timeout": timeout, "metadata": self._metadata}
 
@@ -94,6 +95,9 @@ class Attempts:
             raise _errors.deadline_exceeded(error) from None
         if not replicas.retry_for:
             raise error from None
+        if now - self._started_at > _HEALTHY_SECONDS:  # A unary call shows no progress until its end.
+            self._give_up_at = None
+            self._round.clear()
         if self._give_up_at is None:
             self._give_up_at = now + replicas.retry_for
         self._round[self._address] = error

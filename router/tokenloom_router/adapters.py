@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tokenloom_common.config import Adapter, AdapterAnswer, DiscardAdapter, PrepareAdapter
-from tokenloom_router.errors import InvalidArgumentError, NameTakenError, UnknownModelError
+from tokenloom_router.errors import InvalidArgumentError, NameTakenError, RequestError, UnknownModelError
 from tokenloom_router.link import Link
 from tokenloom_router.places import Places
 from tokenloom_router.request import LoadedAdapter
@@ -32,7 +32,7 @@ class Adapters:
         adapter = LoadedAdapter(next(self._ids), files)
         try:
             await self._residency.load(adapter)
-        except InvalidArgumentError:
+        except RequestError:
             self._launcher.send(DiscardAdapter(files))
             raise
         self.by_name[files.name] = adapter

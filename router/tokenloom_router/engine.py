@@ -52,9 +52,9 @@ class Engine:
                 self.scheduler.release(sequence)
 
     def waited_ahead(self, tenant: str, priority: int) -> float:
-        """For how long the request at the head of the line that a new one would join has waited to start."""
-        head = self.scheduler.next_waiting(tenant)
-        return self._generations[head.id].seconds_unstarted if head and head.request.priority <= priority else 0
+        """For how long the first request that a new one would queue behind has waited to start."""
+        ahead = itertools.takewhile(lambda one: one.request.priority <= priority, self.scheduler.line_of(tenant))
+        return next(filter(None, (self._generations[one.id].seconds_unstarted for one in ahead)), 0)
 
     async def run(self, run_step: Callable[[wire.Step], Awaitable[wire.Result]]) -> NoReturn:
         while True:
@@ -82,6 +82,7 @@ class Engine:
     def fail_all(self, error: RequestError) -> None:
         for generation in set(self._generations.values()):
             self._fail(generation, error)
+        self.residency.fail_loads(error)
 
     def _plan(self) -> wire.Step:
         self._deliver(list(compute_masks(self.scheduler.unmasked).items()))

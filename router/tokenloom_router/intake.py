@@ -1,11 +1,13 @@
 """Decides which calls may generate, and keeps count of those that have not ended."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from tokenloom_router.caller import Caller
+from tokenloom_router.deadlines import Ceilings
 from tokenloom_router.errors import OverloadedError, UnavailableError
 from tokenloom_router.places import Places
 
@@ -14,7 +16,8 @@ class Intake:
     def __init__(self, places: int, waited_ahead: Callable[[str, int], float]) -> None:
         self._places = Places("the queue", places)
         self._waited_ahead = waited_ahead
-        self._most_unread = places
+        self._ceilings = Ceilings()
+        self._most_unread = 2 * places  # With the overdraft, this many can end in one step.
         self._unread: dict[int, Caller] = {}  # Oldest first.
         self._calls = 0
         self.empty = asyncio.Event()
@@ -23,13 +26,8 @@ class Intake:
     @contextmanager
     def enter(self, caller: Caller, choices: int, priority: int) -> Iterator[Callable[[], None]]:
         """Yields a function that gives the places back early, for a stream that has only its reader to wait for."""
-        if caller.deadline is not None:
-            # Work on a request that then misses its deadline is lost to everyone, so half must be left for the work.
-            waited, left = self._waited_ahead(caller.tenant, priority), caller.deadline - time.monotonic()
-            if 2 * waited > left > 0:
-                problem = f"the queue is {waited:.1f} s long, over half of the time until the call's deadline"
-                raise OverloadedError(problem, waited - left / 2)
         with ExitStack() as places:
+            places.enter_context(self._within_deadline(caller, choices, priority))
             places.enter_context(self._places.take(choices, caller.tenant, priority))
 
             def step_aside() -> None:
@@ -45,6 +43,26 @@ class Intake:
                 self._calls -= 1
                 if not self._calls:
                     self.empty.set()
+
+    @contextmanager
+    def _within_deadline(self, caller: Caller, choices: int, priority: int) -> Iterator[None]:
+        """Work on a request that then misses its deadline is lost to everyone."""
+        tenant, held = caller.tenant, self._places.held(caller.tenant)
+        given = math.inf if caller.deadline is None else max(0.001, caller.deadline - caller.arrived_at)
+        if 2 * (waited := self._waited_ahead(tenant, priority)) > given:
+            problem = f"the queue is {waited:.1f} s long, over half of the time until the call's deadline"
+            raise OverloadedError(problem, waited - given / 2)
+        if not self._ceilings.allows(tenant, self._places.held(tenant, priority), given):
+            raise OverloadedError(
+                f"with {held} requests open, this tenant's calls have been missing their deadlines", 1
+            )
+        try:
+            yield
+        finally:
+            if not (now := self._places.held(tenant)):
+                self._ceilings.forget(tenant)
+            elif caller.generations and caller.deadline is not None:
+                self._ceilings.learn(tenant, max(held, now) + choices, given, time.monotonic() - caller.arrived_at)
 
     def _keep_unread(self, caller: Caller) -> None:
         self._unread[id(caller)] = caller

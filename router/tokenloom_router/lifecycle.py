@@ -17,6 +17,9 @@ from tokenloom_router.tasks import first_of
 
 _STOPPING = "the server is stopping"
 _UNLOADED = "the model is unloaded"
+_RESTARTING = "the shards are restarting"
+# New calls wait out a short restart. In a long one, as when a host is away, they are better off on another replica.
+_OUTAGE_SECONDS = 30
 
 
 class Lifecycle:
@@ -25,13 +28,12 @@ class Lifecycle:
         self._listeners = listeners
         self._service: Service | None = None
         self._offering = self._stopping = False
+        self._giving_up: asyncio.TimerHandle | None = None
         self._wishes: asyncio.Queue[tuple[bool, asyncio.Future[None]]] = asyncio.Queue()
         self.keeper = Keeper(conduct, hosts, self._announce)
 
     async def offer(self, service: Service) -> None:
-        self._service, self._offering = service, True
-        if not self._stopping:
-            self._listeners.gate.open(service)
+        self._service, self._offering, service.refusal = service, True, None
         await self._announce()
 
     async def set_loaded(self, loaded: bool) -> None:
@@ -41,6 +43,8 @@ class Lifecycle:
         granted = asyncio.get_running_loop().create_future()
         self._wishes.put_nowait((loaded, granted))
         await asyncio.shield(granted)
+        if loaded and not self.keeper.up:
+            raise UnavailableError(_RESTARTING)
 
     async def run(self, service: Service) -> NoReturn:
         """From when the shards have first started."""
@@ -64,6 +68,7 @@ class Lifecycle:
         await self._empty(_STOPPING)
 
     def abort(self, reason: str = _STOPPING) -> None:
+        self._offering = False
         self._listeners.gate.close(reason)
         if self._service:
             self._service.fail_all(UnavailableError(reason))
@@ -103,4 +108,13 @@ class Lifecycle:
         self.abort(reason)
 
     async def _announce(self) -> None:
-        await self._listeners.announce(self._offering and self.keeper.up and not self._stopping)
+        gate, wanted = self._listeners.gate, self._offering and not self._stopping
+        if self._giving_up and (self.keeper.up or not wanted):
+            self._giving_up.cancel()
+            self._giving_up = None
+        if wanted and self.keeper.up:
+            assert self._service
+            gate.open(self._service)
+        elif wanted and not self._giving_up:
+            self._giving_up = asyncio.get_running_loop().call_later(_OUTAGE_SECONDS, gate.close, _RESTARTING)
+        await self._listeners.announce(wanted and self.keeper.up)

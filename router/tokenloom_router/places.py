@@ -1,5 +1,6 @@
 """Bounds on work in progress. They refuse at once, and never wait."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ class Places:
     """When they are all taken, a tenant still gets its equal share, on an overdraft of as many again.
 
     Those over their share are refused until the overdraft is repaid, so nothing that was admitted is thrown out.
-    Only its places of the same or a better priority count against a tenant's share.
+    In the overdraft's first half, only its places of the same or a better priority count against a tenant's share.
     """
 
     def __init__(self, name: str, count: int) -> None:
@@ -29,7 +30,7 @@ class Places:
     @contextmanager
     def take(self, count: int, tenant: str = DEFAULT_TENANT, priority: int = 0) -> Iterator[None]:
         excess = self.taken + count - self._count
-        if excess > 0 and (excess > self._count or not self._within_share(count, tenant, priority)):
+        if excess > 0 and (excess > self._count or not self._within_share(count, excess, tenant, priority)):
             problem = f"{self._name} is full: {self.taken} of its {self._count} places are taken"
             raise OverloadedError(problem, self._stay * excess / self._count)
         self._change(count, tenant, priority)
@@ -40,8 +41,11 @@ class Places:
             self._change(-count, tenant, priority)
             self._stay += (time.monotonic() - start - self._stay) / 16
 
-    def _within_share(self, count: int, tenant: str, priority: int) -> bool:
-        ahead = sum(held for level, held in self._held.get(tenant, {}).items() if level <= priority)
+    def held(self, tenant: str, up_to_priority: float = math.inf) -> int:
+        return sum(held for level, held in self._held.get(tenant, {}).items() if level <= up_to_priority)
+
+    def _within_share(self, count: int, excess: int, tenant: str, priority: int) -> bool:
+        ahead = self.held(tenant, priority if 2 * excess <= self._count else math.inf)
         return ahead + count <= max(1, self._count // (len(self._held) + (tenant not in self._held)))
 
     def _change(self, count: int, tenant: str, priority: int) -> None:

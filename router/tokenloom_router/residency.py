@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 
 from tokenloom_common.wire import shard_pb2 as wire
-from tokenloom_router.errors import InvalidArgumentError
+from tokenloom_router.errors import InvalidArgumentError, RequestError
 from tokenloom_router.request import LoadedAdapter
 
 
@@ -58,11 +58,18 @@ class Residency:
         self._report_gone()
         for id in (load.adapter for load in unanswered.load if load.adapter in self._first_loads):
             if id in self._crashed:
-                del self._wanted[id]
-                self._first_loads.pop(id).set_exception(InvalidArgumentError("source", "crashes the shards"))
+                self._fail_load(id, InvalidArgumentError("source", "crashes the shards"))
                 return True
             self._crashed.add(id)
         return False
+
+    def fail_loads(self, error: RequestError) -> None:
+        for id in list(self._first_loads):
+            self._fail_load(id, error)
+
+    def _fail_load(self, id: int, error: RequestError) -> None:
+        del self._wanted[id]
+        self._first_loads.pop(id).set_exception(error)
 
     def _report_gone(self) -> None:
         for id in self._when_gone.keys() - self._held:

@@ -34,7 +34,7 @@ class Service:
         self._validator = Validator(deployment.text, deployment.limits, self._prompts)
         self._compiler = Compiler(deployment.text, self._prompts)
         self.intake = Intake(deployment.limits.max_concurrent_requests, engine.waited_ahead)
-        self._last_failure: RequestError | None = None
+        self.refusal: RequestError | None = None  # For calls that were on their way in when it stopped.
         self._text_calls = Places("the tokenizer's queue", deployment.limits.max_concurrent_requests)
         # Megabytes of text take seconds and much memory to tokenize. They go one at a time, beside the rest.
         self._small_lane, self._large_lane = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
@@ -50,12 +50,12 @@ class Service:
         limit = self.deployment.limits.max_concurrent_requests
         if choices > limit:
             raise InvalidArgumentError("n", f"may add up to at most {limit} over a batch, but adds up to {choices}")
-        tenant, priority, failure = caller.tenant, max(raw.priority or 0 for raw in raws), self._last_failure
+        tenant, priority = caller.tenant, max(raw.priority or 0 for raw in raws)
         with self.intake.enter(caller, choices, priority) as step_aside, ExitStack() as stack:
             adapters = {raw.model: stack.enter_context(self.adapters.hold(raw.model)) for raw in raws}
             prepared = await self._prepare(raws, lambda raw: self._validator.validate(raw, adapters[raw.model], tenant))
-            if self._last_failure and self._last_failure is not failure:
-                raise self._last_failure
+            if self.refusal:
+                raise self.refusal
             generations = [Generation(caller.request_id, one, streamed, caller.arrived_at) for one in prepared]
             caller.generations = generations
 
@@ -70,8 +70,7 @@ class Service:
             yield generations
 
     def fail_all(self, error: RequestError) -> None:
-        """Also those that are still being validated."""
-        self._last_failure = error
+        self.refusal = error
         self.engine.fail_all(error)
 
     async def with_text(self, caller: Caller, model: str, size: int, work: Callable[[Prompts, Validator], T]) -> T:

@@ -11,7 +11,7 @@ from servers import SMOL, Server, request
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 32
-WARM_UP, SECONDS = 20, 60
+WARM_UP, SECONDS = 30, 50
 rng = random.Random(0)
 
 
@@ -64,14 +64,14 @@ class Load:
 
     async def throughput(self):
         """Of the requests that were completed."""
-        self.finished.clear()
+        self.finished, self.late = [], 0
         await asyncio.sleep(SECONDS)
         return sum(tokens for _, tokens in self.finished) / SECONDS
 
     async def light(self):
         """The median seconds to a first token, by the prompt's length."""
         firsts = {16: [], PROMPT_TOKENS: [], 512: []}
-        for _ in range(12):
+        for _ in range(10):
             for length, seconds in firsts.items():
                 await asyncio.sleep(rng.random())
                 seconds.append(await self.call("light", length))
@@ -84,8 +84,9 @@ async def drill(server):
     peak = max(rates.values())
     print(f"Tokens a second, by clients: {rates}")
     twice, shares = 2 * peak / NEW_TOKENS, []
-    for deadline in None, 10:
-        shares.append(await load.under(load.poisson(twice, deadline), load.throughput) / peak)
+    # The larger batch is too slow for the deadline, so under one the peak is the smaller's.
+    for deadline, best in (None, peak), (10, rates[32]):
+        shares.append(await load.under(load.poisson(twice, deadline), load.throughput) / best)
         print(f"At {twice:.1f} requests a second, deadline {deadline}: {shares[-1]:.1%} of the peak, {load.late} late")
     cuts = statistics.quantiles(load.refusals, n=100)
     slowest = max(load.refusals)

@@ -34,8 +34,9 @@ class Access:
 
         self._admin_key: Watched[bytes] | None = None
         if given.admin_key_file:
-            flag = "--admin-key-file"
-            self._admin_key = Watched({flag: given.admin_key_file}, lambda files: _one_key(flag, _text(flag, files)))
+            self._admin_key = Watched({"--admin-key-file": given.admin_key_file}, _admin_key)
+            if not self._admin_key.get():
+                raise FatalError("--admin-key-file holds no key")
         elif (key := given.admin_key) is not None:
             self._admin_key = Watched({}, lambda _: _one_key("--admin-key", key))
         if self._admin_key and self._admin_key.get() in self._tenants.get():
@@ -55,7 +56,7 @@ class Access:
     def check_admin(self, caller: Caller) -> None:
         if self._admin_key is None:
             raise SwitchedOffError("Admin answers only on a server started with --admin-key or --admin-key-file")
-        if _presented(caller) != self._admin_key.get():
+        if (key := _presented(caller)) != self._admin_key.get() or key in self._tenants.get():
             raise UnauthenticatedError("that is not the admin key")
 
 
@@ -81,6 +82,12 @@ def _one_key(flag: str, text: str) -> bytes:
     if not (found := re.fullmatch(_KEY, text.strip())):
         raise FatalError(f"{flag} must be one key, of printable ASCII characters without spaces")
     return _hashed(found["key"])
+
+
+def _admin_key(files: list[bytes]) -> bytes:
+    """Emptying the file revokes the key."""
+    text = _text("--admin-key-file", files)
+    return _one_key("--admin-key-file", text) if text.strip() else b""
 
 
 def _tenants(place: str, entries: Iterable[str], known: Tenants) -> Tenants:

@@ -45,15 +45,15 @@ class Tls:
     def _load(self, contents: list[bytes]) -> _Loaded:
         """Python's checks cover gRPC too, which would fail only at a handshake."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        # A resumed session would skip the check against an authority that has since been replaced.
-        context.options |= ssl.OP_NO_TICKET
-        context.num_tickets = 0
         try:
             context.load_cert_chain(self._certificate, self._key, password=b"")
         except OSError:
             raise FatalError("--tls-cert and --tls-key must be a PEM certificate and its unencrypted key") from None
         if self._authority:
             context.verify_mode = ssl.CERT_REQUIRED
+            # A resumed session would skip the check against an authority that has since been replaced. Python can
+            # turn that off only in TLS 1.3.
+            context.minimum_version, context.num_tickets = ssl.TLSVersion.TLSv1_3, 0
             try:
                 context.load_verify_locations(self._authority)
             except OSError:

@@ -18,6 +18,7 @@ from tokenloom_router.fleet.shards import ShardError, Shards
 from tokenloom_router.tasks import first_of
 
 _LONGEST_PAUSE = 30
+_ANSWER_SECONDS = 120  # For a launcher, which may itself be stuck. Freeing a large model's memory takes a while.
 
 
 class Keeper:
@@ -38,7 +39,7 @@ class Keeper:
 
     async def run(self, engine: Engine, limits: Limits) -> NoReturn:
         """After `start`. Raises when the restarts are used up."""
-        failures = 0
+        failures, excused = 0, False
         while True:
             steps = engine.steps
             try:
@@ -53,20 +54,25 @@ class Keeper:
             blamed = engine.recover(any(failure.out_of_memory for failure in self._hosts.failures))
             if shrunk := engine.scheduler.step_rows < rows:
                 cause += f"; steps now have at most {engine.scheduler.step_rows} tokens"
-            if blamed or shrunk or engine.steps > steps:
-                failures = 0
+            if engine.steps > steps:
+                failures, excused = 0, False
+            # Only once, or shards that crash on every step would go on blaming one request after another.
+            if blamed and not excused:
+                failures, excused = 0, True
             if failures >= self._conduct.max_restarts:
                 raise FatalError(f"{cause}; gave up after {failures} restarts, see --max-restarts")
             pause = min(2**failures // 2, _LONGEST_PAUSE)
             logger.bind(pause=pause).warning(f"Restarting the shards in {pause} s: {cause}")
-            failures, self.restarts = failures + 1, self.restarts + 1
+            failures, self.restarts = failures + (not shrunk), self.restarts + 1
             await asyncio.sleep(pause)
 
     async def stop(self) -> None:
         shards, self._shards, self.up = self._shards, None, False
         await self._on_change()
         try:
-            await self._hosts.stop()
+            await asyncio.wait_for(self._hosts.stop(), _ANSWER_SECONDS)
+        except TimeoutError:
+            raise FatalError(f"the shards did not end within {_ANSWER_SECONDS} s of being killed") from None
         finally:
             if shards:
                 await shards.close()
@@ -84,7 +90,12 @@ class Keeper:
         if conduct.cluster:
             assert limits
             order = wire.Order(store_port=_unused_port(), limits=json.dumps(asdict(limits)).encode())
-        addresses = await self._hosts.start(order)
+        try:
+            # On one host, the first order also waits for the model's download, which has no limit.
+            limit = conduct.startup_timeout + _ANSWER_SECONDS if limits else None
+            addresses = await asyncio.wait_for(self._hosts.start(order), limit)
+        except TimeoutError:
+            raise ShardError("a launcher did not answer the order to start") from None
         token = conduct.cluster.token("steps") if conduct.cluster else ""
         self._shards = Shards(addresses, conduct.step_timeout, token)
         await self._shards.connect()

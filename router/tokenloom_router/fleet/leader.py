@@ -37,6 +37,7 @@ class Leader(wire_grpc.LeaderServicer):
         self._cluster = cluster
         self._hosts = hosts
         self._setup: dict[str, str] = {}
+        self._displaced: dict[int, asyncio.Event] = {}  # By host, for its latest call.
         self._server = grpc.aio.server(options=[*keepalive_options(step_timeout), ("grpc.so_reuseport", 0)])
         wire_grpc.add_LeaderServicer_to_server(self, self._server)
         self._server.add_insecure_port(free_address(_listening_host(cluster.address), cluster.port, "--master-port"))
@@ -70,11 +71,15 @@ class Leader(wire_grpc.LeaderServicer):
                 self._hosts.report(hello.host, report)
 
         logger.bind(host=hello.host).info(f"Host {hello.host} has joined")
+        self._displaced.get(hello.host, asyncio.Event()).set()
+        displaced = self._displaced[hello.host] = asyncio.Event()
         self._hosts.arrive(hello.host, orders.put_nowait)
         try:
-            await first_of(tell(), listen())
+            await first_of(tell(), listen(), displaced.wait())
         finally:
             self._hosts.leave(hello.host, orders.put_nowait)
+        if displaced.is_set():
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "another host has joined with this --host-rank")
 
 
 def _listening_host(address: str) -> str:

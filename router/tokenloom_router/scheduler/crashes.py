@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from tokenloom_common.wire import shard_pb2 as wire
 
-# A restart is dear, so a step that ran out of memory is not tried again soon.
-_STEPS_TO_REGROW = 10_000
+# Steps until the limit doubles again. A restart is dear, so it takes longer each time that growing has ended in one.
+_FIRST_PATIENCE, _MOST_PATIENCE = 100, 100_000
 
 
 @dataclass
@@ -20,7 +20,8 @@ class Crashes:
 
     def __init__(self, rows: int) -> None:
         self.rows = self._full_rows = rows
-        self._calm_steps = 0
+        self._calm_steps, self._patience = 0, _FIRST_PATIENCE
+        self._has_shrunk = False
         self._suspects: dict[int, _Suspicion] = {}  # By sequence.
 
     @property
@@ -31,7 +32,9 @@ class Crashes:
         """Halve the steps after one that ran out of memory. False if they cannot be made smaller."""
         rows = min(self.rows, sum(len(span.tokens) for span in step.spans))
         if rows > 1:
-            self.rows, self._calm_steps = rows // 2, 0
+            if self._has_shrunk and self._calm_steps >= self._patience:
+                self._patience = min(4 * self._patience, _MOST_PATIENCE)
+            self.rows, self._calm_steps, self._has_shrunk = rows // 2, 0, True
         return rows > 1
 
     def blame(self, step: wire.Step) -> int | None:
@@ -51,7 +54,7 @@ class Crashes:
             if suspicion and span.start + len(span.tokens) >= suspicion.position:
                 self.forget(span.sequence)
         self._calm_steps += 1
-        if self._calm_steps % _STEPS_TO_REGROW == 0:
+        if self._calm_steps % self._patience == 0:
             self.rows = min(2 * self.rows, self._full_rows)
 
     def forget(self, id: int) -> None:

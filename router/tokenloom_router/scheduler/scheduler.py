@@ -34,7 +34,7 @@ class _Draft:
     prompt_rows: int
     shared: bool
     step: wire.Step = field(default_factory=wire.Step)
-    # Once a tenant waits for blocks, those after it may take them only up to what it holds.
+    # Once a tenant waits for blocks, each after it may hold only as many as it does, or a part of the rest.
     block_ceiling: float = math.inf
 
     @property
@@ -87,9 +87,10 @@ class Scheduler:
         """`plan` passes over these, or stops admitting at them, until they have their masks."""
         return {sequence: matcher for sequence, matcher in self._matchers.items() if matcher.mask is None}
 
-    def next_waiting(self, tenant: str) -> Sequence | None:
+    def line_of(self, tenant: str) -> list[Sequence]:
+        """Those that wait, in order."""
         found = self._tenants.active.get(tenant)
-        return found.waiting[0] if found and found.waiting else None
+        return found.waiting if found else []
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.id] = sequence
@@ -147,7 +148,12 @@ class Scheduler:
         for sequence in list(self._batch.running.values()):
             self._requeue(sequence)
         self._batch = Batch(self.pool.size, self._paged)
-        blamed = None if out_of_memory and self._crashes.shrink(unanswered) else self._crashes.blame(unanswered)
+        divisible = self._paged or len(unanswered.spans) > 1
+        blamed = (
+            None
+            if out_of_memory and divisible and self._crashes.shrink(unanswered)
+            else self._crashes.blame(unanswered)
+        )
         for id in {span.sequence for span in unanswered.spans} - self._sequences.keys():
             self._crashes.forget(id)
         if blamed not in self._sequences:
@@ -203,7 +209,8 @@ class Scheduler:
             elif tenant.running and tenant.running[-1].request.priority > sequence.request.priority:
                 self._preempt(tenant.running[-1])
             else:
-                draft.block_ceiling = min(draft.block_ceiling, tenant.blocks)
+                spare = (self.pool.size - wanted) // max(1, len(tenants) - 1)
+                draft.block_ceiling = min(draft.block_ceiling, max(tenant.blocks, spare))
                 return False
         return True
 

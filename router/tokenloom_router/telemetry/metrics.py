@@ -123,7 +123,7 @@ class Metrics:
         held = "that running choices hold."
         yield _family("tgi_batch_current_max_tokens", "gauge", f"KV tokens {held}", ({}, pool.held * BLOCK_TOKENS))
         yield _family("vllm:kv_cache_usage_perc", "gauge", f"The pool's share {held}", (model, pool.held / pool.size))
-        shape = {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(pool.size)}
+        shape = model | {"block_size": str(BLOCK_TOKENS), "num_gpu_blocks": str(pool.size)}
         yield _family("vllm:cache_config_info", "gauge", "The KV pool's shape.", (shape, 1))
         blocks = (({"state": state}, getattr(pool, state)) for state in ("free", "cached", "held"))
         yield _family("tokenloom_kv_blocks", "gauge", "The KV pool's blocks.", *blocks)
