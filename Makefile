@@ -12,10 +12,11 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: .venv/.installed
 
+# Compiling all of torch and transformers to bytecode would take a minute. Python caches the part that is imported.
 .venv/.installed: pyproject.toml constraints.txt $(wildcard server/csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	@echo "Installing the dependencies and compiling the kernels. This takes a few minutes."
-	$(PIP) --editable '.[dev]'
+	$(PIP) --no-compile --editable '.[dev]'
 	touch $@
 
 # Pass flags as ARGS="--num-shard 2", or as environment variables.

@@ -23,7 +23,7 @@ def oracle(name, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
 
 
-@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize("name", [SMOL, extended(GPT2)])
 def test_real_models_in_fp32(name, record_property):
     model, tokenizer = oracle(name), transformers.AutoTokenizer.from_pretrained(name)
     errors = []
@@ -44,7 +44,8 @@ def test_real_models_in_fp32(name, record_property):
 @pytest.mark.parametrize(
     ("name", "dtype", "path"),
     [
-        *((SMOL, "bfloat16", path) for path in supported_paths()),
+        (SMOL, "bfloat16", supported_paths()[0]),
+        *(extended(SMOL, "bfloat16", path) for path in supported_paths()[1:]),
         extended(GPT2, "bfloat16", None),
         extended(SMOL, "float16", None),
     ],

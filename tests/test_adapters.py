@@ -54,7 +54,7 @@ def serve(family, folder):
 
 
 # GPT-2 fuses its projections and transposes them, BLOOM interleaves them, and T5 has an encoder.
-@pytest.mark.parametrize("family", ["llama", "gpt2", extended("bloom"), "t5"])
+@pytest.mark.parametrize("family", ["llama", extended("gpt2"), extended("bloom"), "t5"])
 def test_adapters_match_peft_and_are_exact_when_mixed_on_shards(family, tmp_path, record_property):
     arguments, oracles = serve(family, tmp_path)
     with Server(*arguments) as server:

@@ -40,6 +40,7 @@ def test_flan_t5_gives_transformers_greedy_text(flan):
     assert_greedy_text(flan, FLAN)
 
 
+@pytest.mark.extended
 def test_t5_gives_transformers_greedy_text_on_two_shards():
     with Server("google-t5/t5-small", "--num-shard", 2) as server:
         assert_greedy_text(server, "google-t5/t5-small")

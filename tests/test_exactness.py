@@ -31,14 +31,18 @@ SETUPS = {
     **{f"{count} shards": ["--num-shard", count] for count in (2, 3, 4)},
     **{f"{count} shards over gloo": ["--num-shard", count, "--no-shared-memory"] for count in (2, 3, 4)},
 }
-EXTENDED = "as it is", "one thread", "chunks of 1", "3 shards", "3 shards over gloo", "4 shards over gloo"
+# The others are quicker to check on tiny models: below, and for gloo in test_hosts.py.
+QUICK = "chunks of 23", "2 shards"
 
 
-@pytest.mark.parametrize("setup", [extended(name) if name in EXTENDED else name for name in SETUPS])
+@pytest.mark.parametrize("setup", [name if name in QUICK else extended(name) for name in SETUPS])
 def test_a_real_model_among_32_others(setup, undisturbed):
     with Server(SMOL, *SETUPS[setup]) as server:
         assert_same(in_a_crowd(server), undisturbed)
         assert ("shared_memory" in server.info().features) == setup.endswith("shards")
+    if setup == "2 shards":
+        shares = [log["weight_bytes"] / log["model_bytes"] for log in server.logs("Holding")]
+        assert [0.5 <= share <= 0.7 for share in shares] == [True, True], "a rank holds much more than half"
 
 
 def test_on_a_prefix_hit(smol, undisturbed):
@@ -67,7 +71,8 @@ def test_after_preemption(smol):
 
 @pytest.mark.parametrize(
     ("family", "dtype", "path"),
-    [("llama", torch.bfloat16, path) for path in supported_paths()]
+    [("llama", torch.bfloat16, path) for path in supported_paths()[:2]]
+    + [extended("llama", torch.bfloat16, path) for path in supported_paths()[2:]]
     + [("gpt2", torch.float16, supported_paths()[0]), extended("gpt2", torch.float32, "portable")],
     ids=str,
 )
@@ -94,10 +99,3 @@ def test_the_fingerprint_follows_what_decides_the_bits(tiny, tiny_copy):
     content[-4] ^= 1
     weights.write_bytes(content)
     assert fingerprint() != tiny.info().fingerprint
-
-
-def test_each_of_two_ranks_holds_little_more_than_half():
-    with Server(SMOL, "--num-shard", 2) as server:
-        shares = [log["weight_bytes"] / log["model_bytes"] for log in server.logs("Holding")]
-    assert len(shares) == 2
-    assert all(0.5 <= share <= 0.7 for share in shares)

@@ -6,7 +6,7 @@ import pytest
 import checkpoints
 from checkpoints import edit_json
 from comparing import PROMPT, assert_accurate
-from servers import PATIENCE, Server, launcher, refusal, request
+from servers import PATIENCE, Server, extended, launcher, refusal, request
 from tokenloom.v1 import generation_pb2 as pb
 
 # With attention, with a recurrent state, and with an encoder.
@@ -35,7 +35,7 @@ def refuse_399(module, inputs):
 """
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", ["olmo2", "mamba", extended("pegasus")])
 def test_a_model_matches_transformers_also_when_interleaved_and_preempted(kind, tmp_path):
     model = checkpoints.random_model(kind, MODELS[kind])
     with Server(checkpoints.save(model, tmp_path), "--max-batch-total-tokens", 208) as server:

@@ -47,7 +47,7 @@ OPTIONS = {
 
 
 # These split over shards in no way that another family does not, here or in test_exactness.py.
-SPLIT_ALIKE = "gemma2", "gemma3", "gpt2", "llama", "mistral", "mixtral", "qwen2", "qwen3", "starcoder2"
+SPLIT_ALIKE = "gemma2", "gemma3", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "starcoder2"
 CASES = [
     extended(family, shards) if shards == 2 or family in SPLIT_ALIKE else (family, shards)
     for family in FAMILIES
@@ -98,9 +98,10 @@ VARIANTS = {
     "gemma2 on torch": ("gemma2", OPTIONS["gemma2"], TORCH),
     "qwen3_moe on torch": ("qwen3_moe", OPTIONS["qwen3_moe"] | {"norm_topk_prob": True}, TORCH),
 }
+REPEATS = "gpt2 on torch", "gemma2 on torch", "qwen3_moe on torch"
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", [extended(one) if one in REPEATS else one for one in VARIANTS])
 def test_options_that_change_the_maths(variant, tmp_path):
     family, options, flags = VARIANTS[variant]
     model = checkpoints.random_model(family, **options)

@@ -12,7 +12,7 @@ from tokenloom_common.errors import FatalError
 from tokenloom_common.wire import host_pb2 as wire
 from tokenloom_router.adapters import Adapters
 from tokenloom_router.engine import Engine
-from tokenloom_router.errors import InvalidArgumentError
+from tokenloom_router.errors import InvalidArgumentError, UnavailableError
 from tokenloom_router.fleet.hosts import Hosts
 from tokenloom_router.fleet.leader import Leader
 from tokenloom_router.lifecycle import Lifecycle
@@ -88,8 +88,11 @@ class Router:
                 await service.adapters.add(adapter)
             except InvalidArgumentError as error:
                 raise FatalError(f"--lora-adapters: {adapter.name!r} {error.problem}") from None
-        await self._lifecycle.offer(service)
-        self._link.send(Serving())
+            except UnavailableError:  # Told to stop meanwhile.
+                break
+        else:
+            await self._lifecycle.offer(service)
+            self._link.send(Serving())
         await asyncio.Future()
 
 
