@@ -14,6 +14,7 @@ from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 from tokenloom_common.config import Credentials
 from tokenloom_common.errors import FatalError
 from tokenloom_router.access.keys import Access
+from tokenloom_router.access.tls import Tls
 from tokenloom_router.caller import Caller
 from tokenloom_router.errors import UnauthenticatedError
 
@@ -81,8 +82,11 @@ def test_keys_reload_and_a_broken_file_leaves_them_in_force(keyed):
     keyed.keys.write_text("key-five\n")
     eventually(lambda: status(keyed, "key-four") == grpc.StatusCode.OK and keyed.logs("Not reloaded"))
     assert (status(keyed, "key-four"), "key-five" in "".join(keyed.lines)) == (grpc.StatusCode.OK, False)
-    keyed.keys.write_text("search=key-one\n")
-    eventually(lambda: status(keyed, "key-four") == grpc.StatusCode.UNAUTHENTICATED)
+    keyed.keys.write_text("key-six\n")
+    eventually(lambda: keyed.metrics()["tokenloom_credentials_stale"] and len(keyed.logs("Not reloaded")) == 2)
+    keyed.keys.write_text(f"search=key-one\nslip={ADMIN_KEY}")
+    eventually(lambda: not keyed.metrics()["tokenloom_credentials_stale"] and len(keyed.logs("Reloaded")) > 1)
+    assert status(keyed, "key-four") == status(keyed, ADMIN_KEY) == grpc.StatusCode.UNAUTHENTICATED
 
 
 @pytest.mark.parametrize(
@@ -99,6 +103,7 @@ def test_a_file_of_keys_may_be_saved_in_any_usual_way(saved, tmp_path):
     ("saved", "message"),
     [
         (b"a=1\nc2VjcmV0==\n", "line 2 must be tenant=key"),
+        (b"a=1,b=c2VjcmV0\n", "no space or comma"),
         (b"a=\n", "line 1 must be tenant=key"),
         (b'a=""\n', "line 1 must be tenant=key"),
         (b"a: c2VjcmV0\n", "line 1 must be tenant=key"),
@@ -147,6 +152,14 @@ def test_the_admin_key_goes_with_its_files_contents_and_is_never_an_api_key(tmp_
     eventually(lambda: not refused())
     (tmp_path / "admin").write_text("")
     eventually(refused)
+
+
+def test_a_key_of_another_certificate_is_named(tmp_path):
+    authority = trustme.CA()
+    authority.issue_cert("a.test").cert_chain_pems[0].write_to_path(tmp_path / "cert")
+    authority.issue_cert("a.test").private_key_pem.write_to_path(tmp_path / "key")
+    with pytest.raises(FatalError, match="is not the key of"):
+        Tls(Credentials(tls_cert=tmp_path / "cert", tls_key=tmp_path / "key"))
 
 
 def test_mutual_tls_names_the_tenant_and_reloads(tiny_folder, tmp_path):

@@ -60,6 +60,8 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
             assert "its --cluster-secret is another" in stranger.failure()
             assert "its --dtype is float32, and this host's is float16" in unlike.failure()
 
+        eventually(lambda: len(server.logs("Refused the host")) == 2)
+
         stream = server.stream("a", model="lora", **FIELDS)
         first = next(stream)
         second.process.kill()
@@ -78,6 +80,7 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
     [
         (["--num-shard", 3], "a multiple of 2"),
         (["--num-shard", 2, "--master-addr", "127.0.0.1"], "need the same --cluster-secret"),
+        (["--num-shard", 2, "--master-addr", "127.0.0.1:29500"], "give the port as --master-port"),
         (["--num-shard", 2, "--host-rank", 2], "must be below --num-hosts"),
     ],
     ids=str,

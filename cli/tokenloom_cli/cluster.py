@@ -24,6 +24,8 @@ def of(settings: Settings) -> Cluster | None:
         raise FatalError(f"--num-shard counts the shards of all {hosts} hosts, so it must be a multiple of {hosts}")
     if not settings.master_addr:
         raise FatalError("several hosts need --master-addr, the first host's address")
+    if settings.master_addr.count(":") == 1 or "]:" in settings.master_addr:
+        raise FatalError("--master-addr takes only a name or an address; give the port as --master-port")
     if len(secret) < _SHORTEST_SECRET:
         raise FatalError(f"several hosts need the same --cluster-secret, of at least {_SHORTEST_SECRET} characters")
     return Cluster(hosts, settings.host_rank, settings.master_addr.strip("[] "), settings.master_port, secret)

@@ -38,7 +38,7 @@ def serve(settings: Settings) -> None:
         if bound := running.bound:
             _with_addresses(bound).info(f"Ready: gRPC on {bound.grpc_address}, HTTP on {bound.http_address}")
         else:
-            logger.info(f"Ready to join the first host, {settings.master_addr}")
+            logger.info(f"Joining host 0, at {settings.master_addr} port {settings.master_port}")
         running.supervisor.watch(until=lambda: False)
 
 
@@ -186,6 +186,8 @@ def _log_plan(
     )
     if settings.api_key or settings.api_keys or settings.api_keys_file:
         logger.info("Callers need an API key")
+    if settings.tls_cert:
+        logger.info("Callers need TLS" + " and a certificate" * bool(settings.tls_client_ca))
     limits = {name: value for name, value in asdict(size.limits).items() if hasattr(settings, name)}
     logger.bind(**limits).info(
         "Limits: " + " ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits.items())

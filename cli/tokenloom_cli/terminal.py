@@ -79,7 +79,8 @@ def _connected(address: str, api_key: str | None, credentials: grpc.ChannelCrede
         with Client(address, credentials=credentials, api_key=api_key) as client:
             yield client
     except UnavailableError as error:
-        raise FatalError(f"no server is ready at {address} (see --address): {error}") from None
+        flags = "--address, and for TLS --tls-ca and --tls-identity"
+        raise FatalError(f"no server is ready at {address} (see {flags}): {error}") from None
     except AuthenticationError as error:
         raise FatalError(f"{error} (see --api-key)") from None
     except TokenloomError as error:

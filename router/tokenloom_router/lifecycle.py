@@ -60,7 +60,7 @@ class Lifecycle:
 
     async def drain(self) -> None:
         conduct, self._stopping = self._conduct, True
-        logger.info(f"Stopping: open requests have {conduct.drain_delay + conduct.grace:g} s to finish")
+        logger.info(f"Stopping: taking requests for {conduct.drain_delay:g} s, then waiting up to {conduct.grace:g} s")
         await self._announce()
         # Balancers learn of it a little later than the server does.
         await asyncio.sleep(conduct.drain_delay)

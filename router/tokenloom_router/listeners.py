@@ -36,7 +36,7 @@ _EXCLUSIVE = ("grpc.so_reuseport", 0)  # Otherwise a second server would silentl
 class Listeners:
     def __init__(self, listen: Listen, set_loaded: Callable[[bool], Awaitable[None]]) -> None:
         tls = Tls(listen.credentials) if listen.credentials.tls_cert else None
-        self.metrics = Metrics(lambda: self.gate.ready)
+        self.metrics = Metrics(lambda: self.gate.ready, lambda: self.gate.access.stale or bool(tls and tls.stale))
         self._reporter = Reporter(self.metrics, listen.otlp_endpoint, listen.otlp_service_name)
         self.gate: Gate = Gate(Access(listen.credentials), self._reporter.report)
         self._health = health.aio.HealthServicer()

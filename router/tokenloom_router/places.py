@@ -31,7 +31,7 @@ class Places:
     def take(self, count: int, tenant: str = DEFAULT_TENANT, priority: int = 0) -> Iterator[None]:
         excess = self.taken + count - self._count
         if excess > 0 and (excess > self._count or not self._within_share(count, excess, tenant, priority)):
-            problem = f"{self._name} is full: {self.taken} of its {self._count} places are taken"
+            problem = f"{self._name} is full: it has {self._count} places, and {self.taken} are in use"
             raise OverloadedError(problem, self._stay * excess / self._count)
         self._change(count, tenant, priority)
         start = time.monotonic()

@@ -65,6 +65,12 @@ async def call(stub, http):
     return "OK"
 
 
+def own_bytes(process):
+    """Without the pages of files, which the kernel drops as it likes, and which could hide a leak."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 async def soak(server, minutes):
     stub, endings = pb_grpc.TextGenerationStub(grpc.aio.insecure_channel(server.address)), Counter()
     http = httpx2.AsyncClient(base_url=server.url, timeout=None, trust_env=False)
@@ -80,7 +86,7 @@ async def soak(server, minutes):
     clients, sizes = asyncio.gather(*(client() for _ in range(CLIENTS))), []
     for minute in range(1, minutes + 1):
         await asyncio.sleep(60)
-        sizes.append([process.memory_info().rss / 1e6 for process in processes])
+        sizes.append([own_bytes(process) / 1e6 for process in processes])
         print(
             f"Minute {minute}, MB in the launcher, router and shards:",
             *(f"{size:.1f}" for size in sizes[-1]),

@@ -42,9 +42,14 @@ class Access:
         if self._admin_key and self._admin_key.get() in self._tenants.get():
             raise FatalError("the admin key must not be an API key as well")
 
+    @property
+    def stale(self) -> bool:
+        return self._tenants.stale or bool(self._admin_key and self._admin_key.stale)
+
     def tenant_of(self, caller: Caller) -> str:
         if self._keyed:
-            if (tenant := self._tenants.get().get(_presented(caller))) is None:
+            tenant = self._tenants.get().get(key := _presented(caller))
+            if tenant is None or (self._admin_key and key == self._admin_key.get()):
                 raise UnauthenticatedError("the API key is not known")
             return tenant
         if self._certified:
@@ -95,8 +100,8 @@ def _tenants(place: str, entries: Iterable[str], known: Tenants) -> Tenants:
     for number, entry in enumerate(map(str.strip, entries), 1):
         if not entry or entry.startswith("#"):
             continue
-        if not (found := _ENTRY.fullmatch(entry)):
-            raise FatalError(f"{place} {number} must be tenant=key, with a key of printable ASCII and no spaces")
+        if not (found := _ENTRY.fullmatch(entry)) or "," in found["key"]:
+            raise FatalError(f"{place} {number} must be tenant=key, with an ASCII key that has no space or comma")
         if tenants.setdefault(_hashed(found["key"]), found["tenant"]) != found["tenant"]:
             raise FatalError(f"{place} {number} has a key that another tenant has too")
     return tenants

@@ -24,6 +24,10 @@ class Tls:
         files = {"--tls-cert": self._certificate, "--tls-key": self._key}
         self._watched = Watched(files | ({"--tls-client-ca": self._authority} if self._authority else {}), self._load)
 
+    @property
+    def stale(self) -> bool:
+        return self._watched.stale
+
     def for_grpc(self) -> grpc.ServerCredentials:
         in_use = self._watched.get()
 
@@ -47,7 +51,9 @@ class Tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             context.load_cert_chain(self._certificate, self._key, password=b"")
-        except OSError:
+        except OSError as error:
+            if getattr(error, "reason", "") in ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
+                raise FatalError("--tls-key is not the key of the first certificate in --tls-cert") from None
             raise FatalError("--tls-cert and --tls-key must be a PEM certificate and its unencrypted key") from None
         if self._authority:
             context.verify_mode = ssl.CERT_REQUIRED

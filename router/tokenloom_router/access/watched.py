@@ -26,7 +26,13 @@ class Watched(Generic[T]):
         self._contents = self._read()
         self._value = parse(self._contents)
         self._checked_at = time.monotonic()
-        self._complaint = ""
+        self._refused: tuple[str, list[bytes]] | None = None
+
+    @property
+    def stale(self) -> bool:
+        """Whether the files hold something that cannot be used."""
+        self.get()
+        return self._refused is not None
 
     def get(self) -> T:
         with self._lock:
@@ -36,15 +42,16 @@ class Watched(Generic[T]):
             return self._value
 
     def _refresh(self) -> None:
+        contents: list[bytes] = []
         try:
             if (contents := self._read()) != self._contents:
                 self._value, self._contents = self._parse(contents), contents
                 logger.info(f"Reloaded {', '.join(self._files)}")
-            self._complaint = ""
+            self._refused = None
         except FatalError as error:
-            if str(error) != self._complaint:
-                logger.warning(f"Not reloaded: {error}")
-            self._complaint = str(error)
+            if (str(error), contents) != self._refused:
+                logger.warning(f"Not reloaded, so the old contents still hold: {error}")
+            self._refused = str(error), contents
 
     def _read(self) -> list[bytes]:
         contents = []

@@ -79,14 +79,16 @@ class Keeper:
 
     async def _start(self, limits: Limits | None) -> None:
         conduct, order = self._conduct, wire.Order()
+        late = ", ".join(f"host {host}" for host in self._hosts.absent)
+        if conduct.cluster and late:
+            logger.info(f"Waiting for {late} to join on port {conduct.cluster.port}")
         try:
             async with asyncio.timeout(conduct.startup_timeout):
                 await self._hosts.gather()
         except TimeoutError:
             late = ", ".join(f"host {host}" for host in self._hosts.absent)
-            raise ShardError(
-                f"{late} did not join within {conduct.startup_timeout:g} s; see --startup-timeout"
-            ) from None
+            remedy = "see its log, --master-addr, --master-port and --startup-timeout"
+            raise ShardError(f"{late} did not join within {conduct.startup_timeout:g} s; {remedy}") from None
         if conduct.cluster:
             assert limits
             order = wire.Order(store_port=_unused_port(), limits=json.dumps(asdict(limits)).encode())

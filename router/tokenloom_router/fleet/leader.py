@@ -52,12 +52,11 @@ class Leader(wire_grpc.LeaderServicer):
     async def Join(self, reports: AsyncIterator[wire.Report], context: "grpc.aio.ServicerContext[Any, Any]") -> None:
         token = dict(context.invocation_metadata() or ()).get("token", "")
         if not hmac.compare_digest(str(token).encode(), self._cluster.token("join").encode()):
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "its --cluster-secret is another")
+            await _refuse(context, "its --cluster-secret is another")
         hello = (await anext(reports)).hello
         for name, own in self._setup.items():
             if hello.setup[name] != own:
-                problem = f"its {name} is {own}, and this host's is {hello.setup[name]}"
-                await context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
+                await _refuse(context, f"its {name} is {own}, and this host's is {hello.setup[name]}")
         orders: asyncio.Queue[wire.Order] = asyncio.Queue()
 
         async def tell() -> None:
@@ -79,7 +78,12 @@ class Leader(wire_grpc.LeaderServicer):
         finally:
             self._hosts.leave(hello.host, orders.put_nowait)
         if displaced.is_set():
-            await context.abort(grpc.StatusCode.PERMISSION_DENIED, "another host has joined with this --host-rank")
+            await _refuse(context, "another host has joined with this --host-rank")
+
+
+async def _refuse(context: "grpc.aio.ServicerContext[Any, Any]", problem: str) -> None:
+    logger.warning(f"Refused the host at {context.peer()}, and told it: {problem!r}")
+    await context.abort(grpc.StatusCode.PERMISSION_DENIED, problem)
 
 
 def _listening_host(address: str) -> str:

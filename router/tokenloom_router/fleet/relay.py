@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import time
 from typing import Any, NoReturn
 
 import grpc
@@ -20,6 +21,7 @@ from tokenloom_router.tasks import first_of
 
 _RETRY_SECONDS = 0.5
 _CONNECT_SECONDS = 3
+_COMPLAIN_SECONDS = 30
 
 
 class Relay:
@@ -28,6 +30,7 @@ class Relay:
         self._conduct = conduct
         self._cluster = cluster
         self._leader = host_and_port(cluster.address, cluster.port)
+        self._left_at = 0.0
         self._terminated, self._interrupted = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
@@ -45,12 +48,16 @@ class Relay:
         deployment = await self._link.receive(Deployment)
         hello = wire.Hello(host=self._cluster.host, setup=setup(self._cluster, deployment))
         self._link.send(Serving())
+        complain_at = time.monotonic() + _COMPLAIN_SECONDS
         while not self._terminated.is_set():
             async with grpc.aio.insecure_channel(self._leader, channel_options(self._conduct.step_timeout)) as channel:
                 try:
                     await self._join(channel, hello)
                 except (grpc.RpcError, asyncio.InvalidStateError, TimeoutError):
                     await asyncio.sleep(_RETRY_SECONDS)
+            if max(complain_at, self._left_at + _COMPLAIN_SECONDS) < time.monotonic():
+                complain_at = time.monotonic() + _COMPLAIN_SECONDS
+                logger.warning(f"Host 0 does not answer at {self._leader} yet; see --master-addr and --master-port")
 
     async def _join(self, channel: grpc.aio.Channel, hello: wire.Hello) -> None:
         call = wire_grpc.LeaderStub(channel).Join(metadata=[("token", self._cluster.token("join"))])
@@ -62,7 +69,7 @@ class Relay:
             await self._pass_along(call)
         finally:
             if call.done() and await call.code() == grpc.StatusCode.PERMISSION_DENIED:
-                raise FatalError(f"the first host, at {self._leader}, refused this one: {await call.details()}")
+                raise FatalError(f"host 0, at {self._leader}, refused this one: {await call.details()}")
 
     async def _pass_along(self, call: Any) -> None:
         start = 0
@@ -79,11 +86,12 @@ class Relay:
                 if report.start == start:
                     await call.write(report)
 
-        logger.info(f"Joined the first host, at {self._leader}")
+        logger.info(f"Joined host 0, at {self._leader}")
         try:
             await first_of(orders(), reports())
         finally:
-            logger.info("Left the first host")
+            logger.info("Left host 0")
+            self._left_at = time.monotonic()
             if start:
                 self._link.send(wire.Order())
 

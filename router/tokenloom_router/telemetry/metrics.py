@@ -40,9 +40,10 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float], str, str]] = {
 
 
 class Metrics:
-    def __init__(self, ready: Callable[[], bool]) -> None:
+    def __init__(self, ready: Callable[[], bool], stale: Callable[[], bool]) -> None:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self._ready = ready
+        self._stale = stale
         self._registry = CollectorRegistry()
         self._histograms: dict[str, list[Histogram]] = {}
         self._model: dict[str, str] = {}
@@ -101,6 +102,8 @@ class Metrics:
     def _collect(self) -> Iterator[Metric]:
         outcomes, calls = self._outcomes, "Calls that asked for a generation"
         yield _family("tokenloom_ready", "gauge", "1 while the server is ready.", ({}, self._ready()))
+        about = "1 while a file of keys or certificates cannot be used, and its old contents hold."
+        yield _family("tokenloom_credentials_stale", "gauge", about, ({}, self._stale()))
         by_outcome = (({"outcome": outcome}, count) for outcome, count in outcomes.items())
         yield _family("tokenloom_requests", "counter", f"{calls}, by how they ended.", *by_outcome)
         # TGI's counters lack the _total that the library would add to a counter.

@@ -49,6 +49,14 @@
   {{- $_ := set $env $name $value -}}
 {{- end -}}
 
+{{- range $values.args -}}
+  {{- $flag := regexFind "^(-p$|--(port|grpc-port|probe-port|prometheus-port|num-shard|model-id|revision)(=|$))" . -}}
+  {{- if $flag }}{{ fail (printf "the chart sets %s; remove it from args" (trimSuffix "=" $flag)) }}{{ end -}}
+{{- end -}}
+{{- if regexMatch "[:@][^/]*$" $values.image.repository -}}
+  {{- fail "image.repository must have no tag or digest; give those as image.tag, such as 0.1.0@sha256:..." -}}
+{{- end -}}
+
 {{- $labels := include "tokenloom.pods" .root | fromYaml -}}
 {{- $_ := set $labels "app.kubernetes.io/component" (ternary "server" "worker" .server) -}}
 {{- /* Tells an inference gateway to read the metrics by vLLM's names. */ -}}
