@@ -126,7 +126,8 @@ class Server:
         """The router and then the shards, including those that have ended."""
         with contextlib.suppress(psutil.NoSuchProcess):
             self._children |= {child.pid: child for child in psutil.Process(self.process.pid).children()}
-        return list(dict(sorted(self._children.items())).values())
+        ids = int(Path("/proc/sys/kernel/pid_max").read_text())  # They wrap around.
+        return sorted(self._children.values(), key=lambda child: (child.pid - self.process.pid) % ids)
 
     @property
     def ranks(self):

@@ -21,10 +21,10 @@ FAULTY = {"PYTHONPATH": str(Path(__file__).with_name("faults"))}
 def test_streams_keep_their_bits_through_kills_and_stops(smol, exchange):
     faults = [(signal.SIGKILL, signal.SIGKILL), (signal.SIGSTOP, None)]
     with Server(SMOL, "--num-shard", 2, "--step-timeout", 8, "--max-batch-prefill-tokens", 512, exchange) as server:
-        shaken, _ = chaos.run(server, 32, faults, random.Random(0))
+        shaken, _ = chaos.run(server, 48, faults, random.Random(0))
         assert server.metrics()["tokenloom_shard_restarts_total"] >= 3
     assert "SIGKILL" in server.logs("Restarting")[0]["message"]
-    assert shaken == chaos.run(smol, 32)[0]
+    assert shaken == chaos.run(smol, 48)[0]
 
 
 def test_a_request_that_crashes_the_shards_fails_alone_and_one_that_lacks_memory_goes_on(tiny, tiny_folder):
