@@ -75,6 +75,25 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
         assert SECRET not in "".join(server.lines + second.lines)
 
 
+@pytest.mark.extended
+def test_a_long_outage_turns_new_calls_away_and_a_host_outlives_its_leader(tiny, tiny_folder):
+    port, calm = unused_port(), stream_bits(tiny.stream("a", **FIELDS))
+    with ExitStack() as stack:
+        second = stack.enter_context(follower(tiny_folder, port))
+        server = stack.enter_context(leader(tiny_folder, port))
+        second.close()
+        server.log("Restarting")
+        waiting = server.stream("a", **FIELDS)
+        eventually(lambda: server.http.get("/info").status_code == 503)
+        assert refusal(server.generate, "a").details() == "the shards are restarting"
+        second = stack.enter_context(follower(tiny_folder, port))
+        assert stream_bits(waiting) == stream_bits(server.stream("a", **FIELDS)) == calm
+
+        server.process.kill()
+        eventually(lambda: not second.ranks)
+        assert stream_bits(stack.enter_context(leader(tiny_folder, port)).stream("a", **FIELDS)) == calm
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

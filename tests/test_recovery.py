@@ -1,5 +1,6 @@
 """Shards that die or hang."""
 
+import asyncio
 import os
 import random
 import signal
@@ -13,6 +14,10 @@ from drills import chaos
 from faults.sitecustomize import GREEDY, MOST_ROWS, POISON
 from servers import PATIENCE, SMOL, Server, bits, eventually, extended, refusal, request, stream_bits
 from simulation import Simulation
+from tokenloom_common.config import Adapter
+from tokenloom_router.errors import InvalidArgumentError
+from tokenloom_router.request import LoadedAdapter
+from tokenloom_router.residency import Residency
 
 FAULTY = {"PYTHONPATH": str(Path(__file__).with_name("faults"))}
 
@@ -70,6 +75,30 @@ def test_shards_that_crash_on_every_step_end_the_server_without_blaming_everyone
         calls = [server.stub.Generate.future(request([POISON]), timeout=PATIENCE) for _ in range(4)]
         assert {call.code() for call in calls} == {grpc.StatusCode.UNAVAILABLE}
         assert "gave up after 2 restarts" in server.failure()
+
+
+def test_adapters_come_back_after_a_crash_but_a_new_one_that_crashes_twice_is_refused():
+    async def scenario():
+        residency, gone = Residency(lambda: None), []
+        good, bad = (LoadedAdapter(id, Adapter("", "", "")) for id in (1, 2))
+        loads = [asyncio.ensure_future(residency.load(adapter)) for adapter in (good, bad)]
+        await asyncio.sleep(0)
+        for refused in False, True:
+            residency.confirm(step := residency.next_change())
+            assert step.load[0].adapter == good.id
+            assert residency.restart(residency.next_change()) == refused
+        await loads[0]
+        with pytest.raises(InvalidArgumentError, match="crashes the shards"):
+            await loads[1]
+
+        step = residency.next_change()
+        residency.unload(good, lambda: gone.append(good))
+        residency.confirm(step)
+        assert not gone, "a shard may have been reading its files"
+        residency.confirm(residency.next_change())
+        assert (gone, residency.settled) == ([good], True)
+
+    asyncio.run(scenario())
 
 
 def crash_at(simulation, guilty, position):
