@@ -21,7 +21,7 @@ def generate(
     tls_identity: Path | None = None,
     **options: Any,
 ) -> None:
-    with _connected(address, api_key, _credentials(tls_ca, tls_identity)) as client:
+    with _connected(address, api_key, channel_credentials(tls_ca, tls_identity)) as client:
         _show(client.stream(prompt, **options), [])
         print()
 
@@ -35,7 +35,7 @@ def chat(
     **options: Any,
 ) -> None:
     """Each line of standard input is a message. A conversation that outgrows the context loses its oldest turns."""
-    with _connected(address, api_key, _credentials(tls_ca, tls_identity)) as client:
+    with _connected(address, api_key, channel_credentials(tls_ca, tls_identity)) as client:
         if "chat" not in (info := client.info()).features:
             raise FatalError(f"{info.model} has no chat template; start the server with --chat-template")
         if interactive := sys.stdin.isatty():
@@ -63,7 +63,7 @@ def chat(
             history += [question, {"role": "assistant", "content": "".join(parts)}]
 
 
-def _credentials(authority: Path | None, identity: Path | None) -> grpc.ChannelCredentials | None:
+def channel_credentials(authority: Path | None, identity: Path | None) -> grpc.ChannelCredentials | None:
     if not (authority or identity):
         return None
     try:
@@ -75,9 +75,15 @@ def _credentials(authority: Path | None, identity: Path | None) -> grpc.ChannelC
 
 @contextmanager
 def _connected(address: str, api_key: str | None, credentials: grpc.ChannelCredentials | None) -> Iterator[Client]:
+    with explained(address), Client(address, credentials=credentials, api_key=api_key) as client:
+        yield client
+
+
+@contextmanager
+def explained(address: str) -> Iterator[None]:
+    """Turns the client's errors into messages that name the flag to look at."""
     try:
-        with Client(address, credentials=credentials, api_key=api_key) as client:
-            yield client
+        yield
     except UnavailableError as error:
         flags = "--address, and for TLS --tls-ca and --tls-identity"
         raise FatalError(f"no server is ready at {address} (see {flags}): {error}") from None
