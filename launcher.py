@@ -337,5 +337,71 @@ def chat(
         chat(**fields)
 
 
+@app.command()
+def bench(
+    address: Address = _ADDRESS,
+    url: Annotated[
+        str | None, typer.Option(help="An OpenAI-compatible server, in place of --address.", metavar="URL")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A model's or an adapter's name.", metavar="NAME", show_default="the server's")
+    ] = None,
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Out of single, batch, long, prefix, chat and copy.", metavar="NAME,...", show_default="the first four"
+        ),
+    ] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="Your own prompts: one a line, or JSON Lines.", metavar="FILE")
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None,
+        typer.Option(
+            help="For those of them with no max_tokens.", min=1, max=_LARGEST, metavar="N", show_default="128"
+        ),
+    ] = None,
+    concurrency: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="Clients that each wait for a reply. Several make a sweep.",
+            metavar="N,...",
+            show_default="the workload's",
+        ),
+    ] = None,
+    rate: Annotated[
+        list[str] | None,
+        typer.Option(help="Or Poisson arrivals, in requests a second. Several make a sweep.", metavar="RATE,..."),
+    ] = None,
+    requests: Annotated[
+        int | None, typer.Option(help="Requests in a run.", min=1, metavar="N", show_default="the workload's")
+    ] = None,
+    runs: Annotated[int, typer.Option(help="Measure this often, and report the median run.", min=1, metavar="N")] = 1,
+    seed: Annotated[
+        int | None, typer.Option(help="Makes the random prompts repeatable.", min=0, metavar="N", show_default="new")
+    ] = None,
+    vocab_size: Annotated[
+        int | None, typer.Option(help="Keeps random token ids below this.", min=1, metavar="N", show_default="asked")
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(help="A longer request fails.", min=0.001, max=_LARGEST // 1000, metavar="SECONDS")
+    ] = 600,
+    json: Annotated[
+        Path | None, typer.Option(help="Write the results as JSON; - is standard output.", metavar="FILE")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw them, as .png, .svg or .pdf.", metavar="FILE")] = None,
+    api_key: ApiKey = None,
+    tls_ca: TlsCa = None,
+    tls_identity: TlsIdentity = None,
+) -> None:
+    """Put load on a running server, and report its throughput and latency."""
+    flags = locals().copy()
+    with _command():
+        from tokenloom_cli.bench.command import bench
+        from tokenloom_cli.bench.options import Options
+
+        bench(Options(**flags))
+
+
 if __name__ == "__main__":
     app()

@@ -1,0 +1,1 @@
+"""`launcher bench`: load on a running server. docs/measuring.md describes it."""

@@ -1,0 +1,122 @@
+"""Any server with OpenAI's routes."""
+
+import json
+import ssl
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+
+from tokenloom_cli.bench.openai_stream import Transcript, error_message
+from tokenloom_cli.bench.options import Options
+from tokenloom_cli.bench.target import Chat, Reply, Request, RequestError, Target
+from tokenloom_common.errors import FatalError, one_line
+
+# These count the tokens in every message if asked to. Other servers may refuse the option.
+_COUNTING_OWNERS = ("tokenloom", "vllm")
+# What reading a body of another shape raises.
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, aiohttp.http.HttpProcessingError)
+
+
+@asynccontextmanager
+async def connect(url: str, options: Options) -> AsyncIterator[Target]:
+    base, headers = _base(url), _authorization(options.api_key)
+    # A connection for each request: reusing one that the server is just closing would count as its failure.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=_tls(options))
+    async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()) as session:
+        try:
+            target = _OpenAiTarget(session, base, options.model, await _models(session, base, options))
+        except _MALFORMED:
+            raise FatalError(f"{base}/models does not list models as OpenAI does (see --url)") from None
+        yield target
+
+
+def _base(url: str) -> str:
+    if not url.startswith(("http://", "https://")) or set(url) & set("@?#"):
+        raise FatalError("--url must look like http://127.0.0.1:3000, with no user or query; a key goes in --api-key")
+    return url.rstrip("/").removesuffix("/v1") + "/v1"
+
+
+def _authorization(api_key: str | None) -> dict[str, str]:
+    key = (api_key or "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise FatalError("--api-key must be one line of printable ASCII characters")
+    return {"authorization": f"Bearer {key}"} if key else {}
+
+
+def _tls(options: Options) -> ssl.SSLContext | bool:
+    if not (options.tls_ca or options.tls_identity):
+        return True
+    try:
+        context = ssl.create_default_context(cafile=options.tls_ca)
+        if options.tls_identity:
+            context.load_cert_chain(options.tls_identity)
+    except OSError as error:
+        raise FatalError(f"cannot read --tls-ca or --tls-identity as PEM: {error.strerror}") from None
+    return context
+
+
+async def _models(session: aiohttp.ClientSession, base: str, options: Options) -> list[dict[str, Any]]:
+    timeout = aiohttp.ClientTimeout(total=options.timeout)
+    try:
+        async with session.get(f"{base}/models", timeout=timeout, allow_redirects=False) as response:
+            if response.status == 404 and options.model:
+                return []
+            if response.status != 200:
+                flags = "--api-key" if response.status in (401, 403) else "--url and --model"
+                raise FatalError(f"{base}/models answered {await _refusal(response)} (see {flags})")
+            return list(json.loads(await response.read())["data"])
+    except (aiohttp.ClientError, TimeoutError) as error:
+        flags = "--url, and for TLS --tls-ca and --tls-identity"
+        raise FatalError(f"no server is ready at {base} (see {flags}): {one_line(error)}") from None
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> str:
+    try:
+        reason: str | None = error_message(json.loads(await response.read()))
+    except _MALFORMED:
+        reason = response.reason
+    return f"HTTP {response.status}: {reason}"
+
+
+class _OpenAiTarget:
+    protocol = "openai"
+
+    def __init__(
+        self, session: aiohttp.ClientSession, base: str, model: str | None, models: list[dict[str, Any]]
+    ) -> None:
+        if not (model or models):
+            raise FatalError(f"{base}/models lists no model; name one with --model")
+        self._session, self.address = session, base
+        self.model: str = model or models[0]["id"]
+        entry = next((one for one in models if one["id"] == self.model), models[0] if models else {})
+        self.vocab_size: int | None = (entry.get("meta") or {}).get("n_vocab")  # As llama.cpp gives it.
+        self._stream_options = {"include_usage": True}
+        if entry.get("owned_by") in _COUNTING_OWNERS:
+            self._stream_options["continuous_usage_stats"] = True
+
+    async def send(self, request: Request) -> Reply:
+        route, body = self._post(request)
+        transcript = Transcript()
+        try:
+            async with self._session.post(self.address + route, json=body, allow_redirects=False) as response:
+                if response.status != 200:
+                    raise RequestError(await _refusal(response))
+                async for line in response.content:
+                    transcript.add(line, time.perf_counter())
+            return transcript.reply()
+        except aiohttp.ClientError as error:
+            raise RequestError(one_line(error)) from None
+        except _MALFORMED as error:
+            raise RequestError(f"the stream is not in OpenAI's format: {one_line(error)}") from None
+
+    def _post(self, request: Request) -> tuple[str, dict[str, Any]]:
+        body: dict[str, Any] = {"model": self.model, "max_tokens": request.max_tokens, **request.sampling}
+        body |= {"stream": True, "stream_options": self._stream_options}
+        if request.ignore_eos:  # An extension, which the user's own prompts should not depend on.
+            body["ignore_eos"] = True
+        if isinstance(request.prompt, Chat):
+            return "/chat/completions", body | {"messages": request.prompt.messages}
+        return "/completions", body | {"prompt": request.prompt}
