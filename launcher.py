@@ -11,7 +11,7 @@ import typer
 from loguru import logger
 
 from tokenloom_cli import settings, tgi_flags
-from tokenloom_cli.settings import Backend, Device, Dtype, GenerationConfig, KernelPath, Settings
+from tokenloom_cli.settings import Backend, Device, Dtype, GenerationConfig, KernelPath, Quantize, Settings
 from tokenloom_common import logs
 from tokenloom_common.errors import FatalError
 
@@ -51,6 +51,9 @@ Revision = Annotated[
 DtypeOption = Annotated[
     Dtype | None,
     typer.Option(envvar="DTYPE", help="Of the weights and the KV cache.", show_default="the checkpoint's"),
+]
+QuantizeOption = Annotated[
+    Quantize | None, typer.Option(envvar="QUANTIZE", help="Round the weights to int8 or int4 while loading them.")
 ]
 KernelPathOption = Annotated[
     KernelPath | None,
@@ -97,6 +100,15 @@ def serve(
     ] = Settings.num_shard,
     device: Annotated[Device, typer.Option(envvar="DEVICE", help="Where the model runs.")] = Settings.device,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
+    speculate: Annotated[
+        int | None,
+        _count("SPECULATE", "Guess up to this many tokens ahead.", 0, 64, derived="0, or 8 with a draft model"),
+    ] = None,
+    draft_model: Annotated[
+        str | None, _text("TOKENLOOM_DRAFT_MODEL", "MODEL", "A small model that guesses, in place of n-grams.")
+    ] = None,
+    draft_revision: Annotated[str | None, _text("TOKENLOOM_DRAFT_REVISION", "REVISION", "Its Hub revision.")] = None,
     hostname: Annotated[
         str | None,
         typer.Option(
@@ -263,17 +275,23 @@ def verify(
     model_id: Annotated[str, typer.Argument(envvar="MODEL_ID", metavar="MODEL", help="A Hub id or a folder.")],
     revision: Revision = None,
     dtype: DtypeOption = None,
+    quantize: QuantizeOption = None,
     kernel_path: KernelPathOption = None,
     backend: BackendOption = Settings.backend,
     trust_remote_code: TrustRemoteCode = False,
     max_shards: Annotated[int, typer.Option(help="Compare every shard count up to this.", min=1, max=256)] = 3,
+    text: Annotated[Path | None, typer.Option(help="Measure perplexity on this file.", metavar="FILE")] = None,
+    unquantized: Annotated[
+        str | None, typer.Option(help="The model that a GPTQ or AWQ checkpoint was made from.", metavar="MODEL")
+    ] = None,
 ) -> None:
     """Compare a served model with transformers, and check that its output is exact."""
     flags = locals().copy()
     with _command():
-        from tokenloom_cli.verify import verify
+        from tokenloom_cli.verify.command import verify
 
-        if not verify(Settings(num_shard=flags.pop("max_shards"), **flags)):
+        del flags["text"], flags["unquantized"]
+        if not verify(Settings(num_shard=flags.pop("max_shards"), **flags), text, unquantized):
             raise FatalError(f"{model_id} missed a check")
 
 

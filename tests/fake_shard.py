@@ -19,6 +19,9 @@ def cached(tokens, adapter, source):
 
 
 def next_token(context, choice):
+    """Often an earlier token, so that n-grams guess some."""
+    if len(context) > 3 and zlib.crc32(repr(context).encode()) % 3:
+        return context[-3][0]
     return zlib.crc32(repr((context, choice)).encode()) % VOCABULARY
 
 
@@ -27,12 +30,16 @@ def logprob(context):
 
 
 class FakeShard:
-    def __init__(self, window=None):
+    def __init__(self, window=None, miss_every=0):
+        """Its draft model is the same model on a cache of its own, but errs at every so many positions."""
+        self.miss_every = miss_every
         self.window = window or sys.maxsize
         self.slots = {}
+        self.caches = self.slots, {}
         self.sequences = {}
 
     def run(self, step):
+        self.slots = self.caches[step.draft]
         for id in step.drop:
             del self.sequences[id]
         for admit in step.admit:
@@ -45,7 +52,7 @@ class FakeShard:
             admit, blocks = self.sequences[span.sequence]
             blocks.extend(span.new_blocks)
             self._write(admit, blocks, span.tokens, span.start)
-        return wire.Result(spans=map(self._answer, step.spans))
+        return wire.Result(spans=[self._answer(span, step.draft) for span in step.spans])
 
     def _write(self, admit, blocks, tokens, start):
         for position, value in enumerate(cached(tokens, admit.adapter, admit.source), start):
@@ -54,7 +61,7 @@ class FakeShard:
     def _read(self, blocks, start, end):
         return [self.slots[blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] for position in range(start, end)]
 
-    def _answer(self, span):
+    def _answer(self, span, draft):
         admit, blocks = self.sequences[span.sequence]
         source = self._read(admit.source_blocks, 0, len(admit.source))
 
@@ -64,7 +71,11 @@ class FakeShard:
         result = wire.SpanResult()
         for position in range(span.start + 1, span.start + 1 + span.score):
             result.scored.add(id=admit.tokens[position], logprob=logprob(context(position)))
-        if span.sample:
-            id = next_token(context(span.start + len(span.tokens)), admit.choice)
+        end, guesses = span.start + len(span.tokens), [] if draft else span.guesses
+        for position, guess in enumerate([*guesses, None] if span.sample else [], end - len(guesses)):
+            id = next_token(context(position), admit.choice)
+            id += bool(draft and self.miss_every and position % self.miss_every == 0)
             result.sampled.add(id=id, text=f"{id} ")
+            if id != guess:
+                break
         return result

@@ -9,10 +9,10 @@ from tokenloom_router.scheduler.sequence import Finish, Sequence
 
 
 class Simulation:
-    def __init__(self, blocks, budget, window=None, paged=True, streams=128):
-        self.scheduler = Scheduler(blocks, budget, streams, window, paged)
+    def __init__(self, blocks, budget, window=None, paged=True, streams=128, speculation=None, miss_every=0):
+        self.scheduler = Scheduler(blocks, budget, streams, window, paged, speculation)
         self.budget, self.rows, self.window, self.paged = budget, budget + streams, window, paged
-        self.shard = fake_shard.FakeShard(window)
+        self.shard = fake_shard.FakeShard(window, miss_every)
         self.sequences, self.open, self.steps = [], {}, []
         self.crashed = False
         self._ids = itertools.count(1)
@@ -32,7 +32,7 @@ class Simulation:
 
     def crash(self, step, out_of_memory=False):
         """Returns the sequences that were blamed."""
-        self.shard, self.crashed = fake_shard.FakeShard(self.window), True
+        self.shard, self.crashed = fake_shard.FakeShard(self.window, self.shard.miss_every), True
         return [self.open.pop(sequence.id) for sequence, _ in self.scheduler.restart(step, out_of_memory)]
 
     def step(self, cancel_meanwhile=None):
@@ -44,12 +44,17 @@ class Simulation:
         assert planned <= self.open.keys(), "an ended sequence is still computed"
         assert len(planned) == len(step.spans)
         assert planned or not self.open, "nothing moves"
+        if step.draft:
+            assert sum(len(span.tokens) for span in step.spans) <= self.rows
+            self._finish_draft(step, cancel_meanwhile)
+            return
         if len({(one.request.tenant, one.request.priority) for one in self.sequences}) == 1 and not self.crashed:
             assert not self.open or min(self.open) in planned, "the oldest is held up"
             assert min(self.open, default=0) not in step.drop or min(self.open) in {a.sequence for a in step.admit}
         if self.paged:
             assert sum(len(span.tokens) for span in step.spans) <= self.rows
-            assert sum(len(span.tokens) for span in step.spans if len(span.tokens) > 1) <= self.budget
+            known = [len(span.tokens) - len(span.guesses) for span in step.spans]
+            assert sum(count for count in known if count > 1) <= self.budget
         else:
             whole = {(admit.sequence, 0, len(admit.tokens)) for admit in step.admit}
             assert whole <= {(span.sequence, span.start, len(span.tokens)) for span in step.spans}
@@ -65,6 +70,20 @@ class Simulation:
         assert pool.free + pool.cached + pool.held == pool.size
         assert pool.held == len({block for sequence in self.open.values() for block in sequence.held_blocks})
 
+    def _finish_draft(self, step, cancel_meanwhile):
+        """The draft model's cache must be as sound as the other, or its guesses would quietly get worse."""
+        result = self.shard.run(step)
+        for span, outcome in zip(step.spans, result.spans, strict=True):
+            one = self.open[span.sequence]
+            if span.sample and not self.shard.miss_every:
+                tokens = one.tokens + list(span.guesses)
+                assert outcome.sampled[0].id == fake_shard.next_token(
+                    context(one, tokens, self.shard.window), one.choice
+                )
+        if cancel_meanwhile is not None:
+            self.cancel(cancel_meanwhile)
+        assert self.scheduler.commit(step, result) == []
+
     def drain(self):
         for _ in range(20_000):
             if self.scheduler.idle:
@@ -78,18 +97,21 @@ class Simulation:
         return sum(len(span.tokens) for step in self.steps for span in step.spans)
 
 
+def context(sequence, tokens, window):
+    request = sequence.request
+    adapter = request.adapter.id if request.adapter else 0
+    return fake_shard.cached(request.source + tokens[-window:], adapter, request.source)
+
+
 def check_output(sequence, finish, window):
     request = sequence.request
-
-    def context(tokens):
-        adapter = request.adapter.id if request.adapter else 0
-        return fake_shard.cached(request.source + tokens[-window:], adapter, request.source)
-
     tokens, reason = list(request.prompt), Finish.LENGTH
     while len(tokens) < len(request.prompt) + request.max_new_tokens and reason is Finish.LENGTH:
-        tokens.append(fake_shard.next_token(context(tokens), sequence.choice))
+        tokens.append(fake_shard.next_token(context(sequence, tokens, window), sequence.choice))
         reason = Finish.EOS_TOKEN if tokens[-1] in request.eos_token_ids else reason
     assert (sequence.tokens, finish) == (tokens, reason)
     if request.prompt_logprobs and sequence.choice == 0:
-        expected = [None] + [fake_shard.logprob(context(tokens[:at])) for at in range(1, len(request.prompt))]
+        expected = [None] + [
+            fake_shard.logprob(context(sequence, tokens[:at], window)) for at in range(1, len(request.prompt))
+        ]
         assert [(token.id, token.logprob) for token in sequence.scored] == list(zip(tokens, expected, strict=False))

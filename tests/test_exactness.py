@@ -28,6 +28,8 @@ SETUPS = {
     "chunks of 1": ["--max-batch-prefill-tokens", 1],
     "chunks of 23": ["--max-batch-prefill-tokens", 23],
     "a small pool": ["--max-batch-total-tokens", 288],
+    "guesses from n-grams": ["--speculate", 8],
+    "guesses from a draft model": ["--draft-model", SMOL],
     **{f"{count} shards": ["--num-shard", count] for count in (2, 3, 4)},
     **{f"{count} shards over gloo": ["--num-shard", count, "--no-shared-memory"] for count in (2, 3, 4)},
 }
@@ -40,6 +42,9 @@ def test_a_real_model_among_32_others(setup, undisturbed):
     with Server(SMOL, *SETUPS[setup]) as server:
         assert_same(in_a_crowd(server), undisturbed)
         assert ("shared_memory" in server.info().features) == setup.endswith("shards")
+        if setup.startswith("guesses"):  # A crowd leaves no room for them.
+            assert_same(alone(server), undisturbed)
+            assert server.metrics()["vllm:spec_decode_num_accepted_tokens_total"] > 0
     if setup == "2 shards":
         shares = [log["weight_bytes"] / log["model_bytes"] for log in server.logs("Holding")]
         assert [0.5 <= share <= 0.7 for share in shares] == [True, True], "a rank holds much more than half"
@@ -71,8 +76,8 @@ def test_after_preemption(smol):
 
 @pytest.mark.parametrize(
     ("family", "dtype", "path"),
-    [("llama", torch.bfloat16, path) for path in supported_paths()[:2]]
-    + [extended("llama", torch.bfloat16, path) for path in supported_paths()[2:]]
+    [("llama", torch.bfloat16, path) for path in supported_paths()[:3:2]]
+    + [extended("llama", torch.bfloat16, path) for path in supported_paths()[1::2]]
     + [("gpt2", torch.float16, supported_paths()[0]), extended("gpt2", torch.float32, "portable")],
     ids=str,
 )

@@ -9,10 +9,10 @@ import torch
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_server.exchange import Exchange
 from tokenloom_server.models.description import Experts
-from tokenloom_server.ops.interface import BIAS_MARGIN, Attention, Norm, Span
+from tokenloom_server.ops.interface import BIAS_MARGIN, GROUP, Attention, Norm, Quantized, Span
 from tokenloom_server.ops.kernel_paths import supported_paths
 from tokenloom_server.ops.native import NativeBackend
-from tokenloom_server.ops.reference import TorchBackend
+from tokenloom_server.ops.reference import TorchBackend, dequantize
 
 pytestmark = [
     pytest.mark.parametrize("path", supported_paths()),
@@ -36,9 +36,12 @@ def buffer(backend, values, dtype):
 
 def linear(backend, x, weight, bias=None, gated=False, activation=None, onto=None, out_dtype=torch.float32, lora=()):
     """`lora` has each row's pair of factors, or None."""
-    shape = len(x), len(weight) // (1 + gated)
+    shape = len(x), len(weight.codes if isinstance(weight, Quantized) else weight) // (1 + gated)
     out = buffer(backend, torch.zeros(shape) if onto is None else onto, out_dtype)
-    program, matrix = backend.program(), backend.matrix(weight.to(backend.dtype), bias, gated)
+    program, matrix = (
+        backend.program(),
+        backend.matrix(weight if isinstance(weight, Quantized) else weight.to(backend.dtype), bias, gated),
+    )
     program.linear(buffer(backend, x, backend.operand_dtype), matrix, out, activation, onto is not None)
     adapters = {id(factors): factors for factors in lora if factors}
     numbers = {key: number for number, key in enumerate(adapters, 1)}
@@ -87,6 +90,56 @@ def test_adapters_match_torch_and_keep_their_bits_in_any_batch_and_split(path, d
         factors = lora[row] and (lora[row][0], lora[row][1][columns])
         alone = linear(native(path, dtype, threads=1), x[row : row + 1], weight[columns], lora=[factors], **options)
         assert alone.equal(whole[row : row + 1, 7:72])
+
+
+def codes(outputs, inputs, bits, order=None):
+    groups = -(-(inputs if order is None else len(order)) // GROUP)
+    values, zeros = (torch.randint(2**bits, (outputs, width), dtype=torch.uint8) for width in (groups * GROUP, groups))
+    values[0], zeros[0], values[1], zeros[1] = 2**bits - 1, 0, 0, 2**bits - 1  # The sums nearest to overflowing.
+    return Quantized(values, (torch.randn(outputs, groups) / 2**bits).half(), zeros, bits, inputs, order)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_products_match_torch(path, dtype, bits):
+    shuffled = torch.cat([torch.randperm(70), torch.full([26], -1)]).int()
+    for rows, depth, outputs, order in (
+        (1, 1, 2, None),
+        (7, 33, 150, None),
+        (101, 4107, 70, None),
+        (13, 70, 128, shuffled),
+    ):
+        # Whole numbers, with 127 in every group, are not changed by the rounding.
+        x = torch.randint(-127, 128, (rows, depth)).float()
+        x[:, slice(0, depth, GROUP) if order is None else order[::GROUP]] = 127
+        x[-1] = -127
+        arguments = x / 128, codes(outputs, depth, bits, order), torch.randn(outputs), rows > 10
+        torch.testing.assert_close(
+            linear(native(path, dtype), *arguments), linear(REFERENCE, *arguments), atol=1e-6 * depth**1.5, rtol=1e-4
+        )
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_outputs_keep_their_bits_in_any_batch_and_split(path, dtype, bits):
+    x, weight = torch.randn(203, 4107) * torch.logspace(-3, 2, 4107), (torch.randn(150, 4107) / 40).to(dtype)
+    x[5, 4000], x[6, 0], x[7] = math.nan, math.inf, 0
+    backend = native(path, dtype, threads=3)
+    whole = linear(backend, x, quantized := backend.quantize(weight, bits))
+    assert whole[5:7].isnan().all()
+    exact = x[7:] @ dequantize(quantized).T
+    assert (whole[7:] - exact).norm() < 0.01 * exact.norm()
+    for rows, columns in (slice(0, 1), slice(0, 150)), (slice(198, 203), slice(7, 72)), (slice(7, 35), slice(149, 150)):
+        alone = native(path, dtype, threads=1)
+        assert linear(alone, x[rows], alone.quantize(weight[columns], bits)).equal(whole[rows, columns])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantizing_errs_no_more_than_plain_rounding(path, dtype, bits):
+    weight = (torch.randn(40, 1100) * torch.logspace(-3, 2, 40)[:, None]).to(dtype)
+    weight[0], weight[1], weight[2], weight[3, 700] = 0, weight[1].abs(), -weight[2].abs(), math.nan
+    ours, plain = (dequantize(one.quantize(weight, bits)) - weight for one in (native(path, dtype), REFERENCE))
+    assert ours[3].isnan().sum() == GROUP
+    ours[3] = plain[3] = 0
+    assert (ours.norm(dim=1) <= (1.01 if bits == 8 else 0.99) * plain.norm(dim=1)).all()
 
 
 def test_every_stored_value_is_read_exactly(path, dtype):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from simulation import Simulation
-from tokenloom_common.config import BLOCK_TOKENS, Adapter
+from tokenloom_common.config import BLOCK_TOKENS, Adapter, Speculation
 from tokenloom_router.errors import GenerationError
 from tokenloom_router.request import LoadedAdapter, Request
 from tokenloom_router.scheduler.sequence import Sequence
@@ -47,16 +47,20 @@ moves = st.one_of(
     window=st.none() | st.integers(1, 40),
     paged=st.sampled_from([True, True, True, False]),
     streams=st.integers(1, 12),
+    speculation=st.sampled_from([None, Speculation(3), Speculation(20), Speculation(5, "draft", 0.1, 70)]),
+    miss_every=st.sampled_from([0, 0, 3]),
     alike=st.booleans(),
     script=st.lists(moves, min_size=5, max_size=40),
 )
 def test_output_is_the_undisturbed_one_whatever_happens_around_it(
-    blocks, budget, window, paged, streams, alike, script
+    blocks, budget, window, paged, streams, speculation, miss_every, alike, script
 ):
-    simulation = Simulation(blocks, budget, window, paged, streams)
+    simulation = Simulation(blocks, budget, window, paged, streams, speculation if paged else None, miss_every)
+    plain = {"tenant": "a", "priority": 0} if alike else {}
+    plain |= {"source": []} if speculation and speculation.draft_model else {}
     for move, value in script:
         if move == "add":
-            simulation.add(**value | ({"tenant": "a", "priority": 0} if alike else {}))
+            simulation.add(**value | plain)
         elif move == "crash":
             step = simulation.scheduler.plan()
             for blamed in simulation.crash(step, out_of_memory=value < 3):

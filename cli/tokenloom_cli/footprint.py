@@ -1,6 +1,6 @@
 """What a model asks of a machine, and how long its sequences may be."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tokenloom_cli.settings import Dtype
@@ -28,11 +28,15 @@ class Footprint:
     position_bytes: int  # For each position of the longest sequence.
     token_bytes: int  # For each token in the KV pool.
 
+    def beside(self, draft: "Footprint") -> "Footprint":
+        sizes = "fixed_bytes", "row_bytes", "position_bytes", "token_bytes"
+        return replace(self, **{name: getattr(self, name) + getattr(draft, name) for name in sizes})
+
 
 def of_description(description: Description, dtype: Dtype, shards: int) -> Footprint:
     model, encoder = description.architecture, description.architecture.encoder
     # Several shards keep a tied table twice, and loading holds one more matrix for a moment.
-    weights = (description.parameter_count() + 2 * model.vocab_size * model.hidden) * dtype.itemsize
+    weights = description.weight_bytes(dtype.itemsize) + 2 * model.vocab_size * model.hidden * dtype.itemsize
     # Each rotary table, and as much as five more while one is being made.
     position = (len({layer.rotary for layer in model.layers}) + 5) * model.head_dim
     cached = len(model.layers) * _cached_values(model, shards)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from tokenloom_common.errors import FatalError, flat
 from tokenloom_server.config import Fallback
 from tokenloom_server.models.description import Description
 from tokenloom_server.models.families import Family, bind
+from tokenloom_server.models.packing import find_packed, read_packing
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Model:
     dtype: Dtype
     text: TextSetup
     footprint: footprint.Footprint
+
+    @property
+    def quantization(self) -> str:
+        return "" if isinstance(self.form, Fallback) else self.form.quantization
 
 
 def load(folder: Path, settings: Settings) -> Model:
@@ -45,9 +50,14 @@ def _described(folder: Path, raw: dict[str, Any], family: Family, settings: Sett
         config = support.import_transformers(settings).AutoConfig.for_model(**raw)
         architecture, layout = family(config, settings.max_total_tokens)
     stored = checkpoint.stored_tensors(folder)
-    description = bind(architecture, layout, {name: tensor.shape for name, tensor in stored.items()})
-    used = {source.name: stored[source.name] for source in description.parameters.values()}
+    shapes, packing = {name: tensor.shape for name, tensor in stored.items()}, read_packing(raw)
+    packing = packing and find_packed(packing, shapes)
+    description = bind(architecture, layout, shapes, packing)
+    description = replace(description, rounding=settings.quantize.bits if settings.quantize else None)
+    packed = packing.weights if packing else {}
+    used = {source.name: stored[source.name] for source in description.parameters.values() if source.name not in packed}
     dtype = _dtype(used, settings.dtype)
+    used |= {part: stored[part] for name, weight in packed.items() for part in weight.tensors(name).values()}
     return Model(
         model_type=raw["model_type"],
         form=description,

@@ -56,7 +56,8 @@ class Ranks:
 
     def configure(self, configs: Sequence[ShardConfig]) -> None:
         self._configs = configs
-        self._files = {path: _identity(path) for path in set(configs[0].files.values())}
+        models = filter(None, [configs[0], configs[0].draft])
+        self._files = {path: _identity(path) for path in {path for one in models for path in one.files.values()}}
 
     def obey(self, order: wire.Order) -> None:
         if self._start:

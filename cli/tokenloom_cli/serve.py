@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from tokenloom_cli import checkpoint, hub, machine, model, sizing, support
+from tokenloom_cli import checkpoint, drafting, hub, machine, model, sizing, support
 from tokenloom_cli.adapters import AdapterStore
 from tokenloom_cli.settings import Backend, Settings
 from tokenloom_cli.supervisor import Supervisor, supervise
@@ -68,10 +68,12 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
         snapshot, loaded = read_model(settings)
         if isinstance(loaded.form, Fallback):
             settings, kernel_path = replace(settings, backend=Backend.transformers), ""
+        draft = drafting.read_draft(settings, loaded)
+        footprint = loaded.footprint.beside(draft.footprint) if draft else loaded.footprint
         host = machine.inspect()
         # The hosts are taken to be alike. The first one's limits hold for all.
         hosts = machine.Machine(settings.num_hosts * host.cores, settings.num_hosts * host.memory)
-        size = sizing.plan(settings, loaded.footprint, len(loaded.text.decoder_start), hosts)
+        size = sizing.plan(settings, footprint, len(loaded.text.decoder_start), hosts)
         _log_plan(settings, loaded, kernel_path, hosts, size)
         store = AdapterStore(supervisor.folder, settings, loaded, size)
         supervisor.on_adapter = store.handle
@@ -93,6 +95,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
                 spin=size.spin,
                 timeout=settings.step_timeout,
                 limits=size.limits,
+                draft=drafting.for_shards(draft),
             )
             for rank in ranks.ranks
         ]
@@ -107,6 +110,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
             commit=snapshot.commit,
             model_type=loaded.model_type,
             dtype=loaded.dtype.value,
+            quantization=loaded.quantization,
             device="cpu",
             shards=settings.num_shard,
             backend=settings.backend.value,
@@ -117,6 +121,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
             limits=size.limits,
             text=loaded.text,
             window=None if isinstance(loaded.form, Fallback) else loaded.form.architecture.window,
+            speculation=drafting.for_router(settings, loaded, draft),
             adapters=adapters,
             runtime_adapters=settings.runtime_adapters,
             served_names=settings.served_model_name,
@@ -169,8 +174,10 @@ def _fingerprint(digests: list[str], loaded: model.Model, backend: Backend, kern
         architecture = loaded.form.architecture
         encoder = architecture.encoder and replace(architecture.encoder, context=0)
         maths = asdict(replace(architecture, context=0, encoder=encoder))
+        maths |= {"packing": loaded.form.packing and replace(loaded.form.packing, weights={})}
     files = digests, maths, asdict(loaded.text)
-    parts = files, loaded.dtype.value, backend.value, kernel_path, platform.machine(), NUMERICS_VERSION
+    precision = loaded.dtype.value, loaded.quantization
+    parts = files, precision, backend.value, kernel_path, platform.machine(), NUMERICS_VERSION
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
@@ -179,9 +186,10 @@ def _log_plan(
 ) -> None:
     if isinstance(loaded.form, Fallback):
         logger.warning(f"{loaded.model_type} runs through the fallback: transformers, on one shard, and not exact")
+    precision = loaded.dtype + f", quantized to {loaded.quantization}," * bool(loaded.quantization)
     kernels = f"{settings.backend} {kernel_path}".strip()
     logger.bind(shards=settings.num_shard, threads=size.threads, cores=host.cores).info(
-        f"{loaded.model_type} in {loaded.dtype} on {kernels} kernels; shards: {settings.num_shard}, "
+        f"{loaded.model_type} in {precision} on {kernels} kernels; shards: {settings.num_shard}, "
         f"threads each: {size.threads}, usable cores: {host.cores}"
     )
     if settings.api_key or settings.api_keys or settings.api_keys_file:

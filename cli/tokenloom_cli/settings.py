@@ -26,6 +26,18 @@ class Dtype(StrEnum):
         return 4 if self is Dtype.float32 else 2
 
 
+class Quantize(StrEnum):
+    int8 = auto()
+    int4 = auto()
+    # A checkpoint says these of itself. TGI wants to be told.
+    gptq = auto()
+    awq = auto()
+
+    @property
+    def bits(self) -> int | None:
+        return {Quantize.int8: 8, Quantize.int4: 4}.get(self)
+
+
 class Backend(StrEnum):
     native = auto()
     torch = auto()
@@ -34,6 +46,7 @@ class Backend(StrEnum):
 
 class KernelPath(StrEnum):
     avx512_bf16 = auto()
+    avx512 = auto()
     avx2 = auto()
     portable = auto()
 
@@ -52,6 +65,10 @@ class Settings:
     num_shard: int = 1
     device: Device = Device.auto
     dtype: Dtype | None = None
+    quantize: Quantize | None = None
+    speculate: int | None = None
+    draft_model: str | None = None
+    draft_revision: str | None = None
     hostname: str = "127.0.0.1"
     grpc_port: int = 50051
     port: int = 3000
@@ -101,6 +118,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.tls_cert and (self.tls_key or self.tls_client_ca):
             raise FatalError("--tls-key and --tls-client-ca need --tls-cert")
+        if self.draft_revision and not self.draft_model:
+            raise FatalError("--draft-revision needs --draft-model")
         if self.admin_key and self.admin_key_file:
             raise FatalError("give --admin-key or --admin-key-file, not both")
         if self.runtime_adapters and not (self.admin_key or self.admin_key_file or self.host_rank):

@@ -9,6 +9,7 @@ from tokenloom_common import lean
 from tokenloom_common.errors import FatalError
 from tokenloom_server.models import options
 from tokenloom_server.models.families import FAMILIES, Family
+from tokenloom_server.models.packing import read_packing
 
 _MODEL_CLASSES = ("AutoModelForCausalLM", "AutoModelForSeq2SeqLM")
 
@@ -26,8 +27,11 @@ def find_family(config: Mapping[str, Any], settings: Settings) -> Family | None:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise FatalError("config.json has no model_type")
-    if config.get("quantization_config"):
-        raise FatalError("config.json has a quantization_config, and quantized checkpoints are not supported")
+    packing, quantize = read_packing(config), settings.quantize
+    if quantize and packing and quantize != packing.method:
+        raise FatalError(f"the checkpoint is already quantized, with {packing.method}; drop --quantize {quantize}")
+    if quantize and not (packing or quantize.bits):
+        raise FatalError(f"--quantize {quantize} needs a checkpoint of that kind; int8 and int4 take an ordinary one")
     if model_type in FAMILIES and settings.backend is not Backend.transformers:
         if config.get("is_causal") is False:
             raise options.unsupported("is_causal", False)
@@ -40,13 +44,18 @@ def find_family(config: Mapping[str, Any], settings: Settings) -> Family | None:
             f"the architecture {model_type!r} is not supported: "
             "transformers knows no causal or sequence-to-sequence language model of that name"
         )
+    if packing:
+        raise FatalError(f"{model_type!r} runs through the fallback, which reads no {packing.method} checkpoint")
     asked = {
+        "--quantize": quantize,
+        "--speculate": settings.speculate,
+        "--draft-model": settings.draft_model,
         "--num-shard": settings.num_shard > 1,
         "--lora-adapters": settings.lora_adapters,
         "--runtime-adapters": settings.runtime_adapters,
     }
     if flag := next((flag for flag, given in asked.items() if given), None):
-        raise FatalError(f"{model_type!r} runs through the fallback, which has one shard and no adapters; drop {flag}")
+        raise FatalError(f"{model_type!r} runs through the fallback, which does not take {flag}")
     return None
 
 

@@ -17,14 +17,13 @@ _IGNORED = (
     *("enable_prefill_logprobs", "env"),
     *("max_batch_size", "max_best_of", "max_client_batch_size", "max_stop_sequences", "max_top_n_tokens"),
     *("max_waiting_tokens", "ngrok_authtoken", "ngrok_edge"),
-    *("shard_uds_path", "sharded", "speculate", "usage_stats", "validation_workers", "waiting_served_ratio"),
+    *("shard_uds_path", "sharded", "usage_stats", "validation_workers", "waiting_served_ratio"),
     *("watermark_delta", "watermark_gamma"),
 )
 # Ignoring one of these would change the output, or who can reach the server.
 _REFUSED = {
     "kv_cache_dtype": "the KV cache has the model's --dtype",
     "ngrok": "the server opens no tunnel",
-    "quantize": "weights are served unquantized",
     "rope_factor": "rotary scaling comes from the model's config.json",
     "rope_scaling": "rotary scaling comes from the model's config.json",
     "tokenizer_config_path": "to replace the chat template, use --chat-template",

@@ -145,6 +145,15 @@ class DiscardAdapter:
 
 
 @dataclass(frozen=True)
+class Speculation:
+    tokens: int  # The most guesses for one sequence in a step.
+    draft_model: str = ""  # Without one, guesses come from the sequence's own n-grams.
+    draft_cost: float = 0  # The time of its step, over that of the served model's.
+    draft_context: int = 0
+    draft_shape: str = ""  # A digest of its architecture, which every host must share.
+
+
+@dataclass(frozen=True)
 class Deployment:
     """Sent when the model's files are checked. The shards may still be loading."""
 
@@ -164,6 +173,8 @@ class Deployment:
     window: int | None = None  # No layer sees more tokens than this.
     adapters: tuple[Adapter, ...] = ()
     runtime_adapters: bool = False
+    quantization: str = ""
+    speculation: Speculation | None = None
     served_names: tuple[str, ...] = ()
 
     @property

@@ -29,7 +29,11 @@ class Engine:
         self._work = asyncio.Event()
         self._unanswered = wire.Step()
         self.residency = Residency(self._work.set)
-        self.steps = 0  # Those that computed tokens.
+
+    @property
+    def steps(self) -> int:
+        """Those in which the served model computed tokens."""
+        return self._metrics.steps
 
     def sequences(self, request: Request) -> list[Sequence]:
         return [Sequence(next(self._ids), request, choice) for choice in range(request.n)]
@@ -65,11 +69,11 @@ class Engine:
             start = time.monotonic()
             result = await run_step(step)
             self._unanswered = wire.Step()
-            self.steps += bool(step.spans)
             self.residency.confirm(step)
             # Readers wake only at the next await, by which time the shards have their next step.
             events = self.scheduler.commit(step, result)
-            self._metrics.count_step(len(step.spans), time.monotonic() - start, self._with_generations(events))
+            if step.spans and not step.draft:
+                self._metrics.count_step(len(step.spans), time.monotonic() - start)
             self._deliver(events)
 
     def recover(self, out_of_memory: bool = False) -> bool:
@@ -91,16 +95,14 @@ class Engine:
             self._generations[admit.sequence].start()
         return step
 
-    def _with_generations(self, events: Events) -> list[tuple[Generation, int]]:
-        """Each with the number of its new tokens."""
-        return [(self._generations[one.id], len(new.tokens)) for one, new in events if not isinstance(new, Exception)]
-
     def _deliver(self, events: Events) -> None:
         for sequence, event in events:
+            generation = self._generations[sequence.id]
             if isinstance(event, RequestError):
-                self._fail(self._generations[sequence.id], event)
+                self._fail(generation, event)
             else:
-                self._generations[sequence.id].deliver(event)
+                self._metrics.count_tokens(generation, len(event.tokens), first=generation.answer())
+                generation.deliver(event)
 
     def _fail(self, generation: Generation, error: RequestError) -> None:
         for sequence in generation.sequences:

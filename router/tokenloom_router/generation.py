@@ -67,6 +67,12 @@ class Generation:
     def start(self) -> None:
         self.started_at = self.started_at or time.monotonic()
 
+    def answer(self) -> bool:
+        """Note that a step has produced something for it. Returns whether that is the first time."""
+        first = self.answered_at is None
+        self.answered_at = self.answered_at or time.monotonic()
+        return first
+
     def deliver(self, update: Update) -> None:
         self.updated_at = time.monotonic()
         parts = self._gathering[update.choice]

@@ -12,11 +12,12 @@ find_package(Threads REQUIRED)
 function(add_kernel_path path)
   set(module _kernels_${path})
   nanobind_add_module(${module} NOMINSIZE NOSTRIP NB_DOMAIN tokenloom NB_SUPPRESS_WARNINGS
-    attention.cpp experts.cpp linear.cpp low_rank.cpp module.cpp norm.cpp pool.cpp program.cpp sampler.cpp)
+    attention.cpp experts.cpp integer_product.cpp linear.cpp low_rank.cpp matrix.cpp module.cpp norm.cpp pool.cpp
+    program.cpp quantize.cpp sampler.cpp)
   target_compile_definitions(${module} PRIVATE KERNEL_PATH=${path} MODULE_NAME=${module})
-  # GCC 12 wrongly reports its own AVX-512 headers as maybe-uninitialized.
+  # GCC 12 wrongly reports its own AVX-512 headers as uninitialized.
   target_compile_options(${module} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing
-    -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized> ${ARGN})
+    -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized> ${ARGN})
   target_link_libraries(${module} PRIVATE Threads::Threads)
   install(TARGETS ${module} LIBRARY DESTINATION tokenloom_server/ops)
 endfunction()
@@ -24,5 +25,7 @@ endfunction()
 add_kernel_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_path(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
-  add_kernel_path(avx512_bf16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c -mtune=icelake-server)
+  set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mfma -mf16c -mtune=icelake-server)
+  add_kernel_path(avx512 ${avx512})
+  add_kernel_path(avx512_bf16 ${avx512} -mavx512bf16)
 endif()

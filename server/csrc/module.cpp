@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "program.h"
+#include "quantize.h"
 #include "sampler.h"
 
 namespace nb = nanobind;
@@ -18,6 +19,7 @@ namespace {
 using Tensor = nb::ndarray<nb::ndim<2>, nb::device::cpu>;
 using Floats = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Ids = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using ByteRows = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 
 Dtype dtype_of(const Tensor& tensor) {
   using Code = nb::dlpack::dtype_code;
@@ -41,21 +43,63 @@ std::vector<float> copy(const std::optional<Floats>& values) {
   return values ? std::vector<float>(values->data(), values->data() + values->size()) : std::vector<float>();
 }
 
-// `allocate(rows, columns)` returns the zeroed tensor that the matrix will live in.
-Matrix make_matrix(Pool& pool, Tensor weight, std::optional<Floats> bias, bool gated, nb::callable allocate) {
-  const View source = view(weight);
-  require(!gated || source.rows % 2 == 0, "a gated matrix has two equal halves");
-  require(!bias || int64_t(bias->size()) == source.rows, "the bias does not fit the weight");
-  Matrix matrix{nullptr, source.dtype, source.rows / (gated ? 2 : 1), source.columns, gated, {}};
-  const View storage = view(nb::cast<Tensor>(allocate(matrix.panels(), matrix.panel_elements())));
-  require(
-      storage.dtype == matrix.dtype && storage.rows == matrix.panels() && storage.columns == matrix.panel_elements(),
-      "the storage does not fit the matrix");
-  matrix.data = storage.data;
-  const auto biases = copy(bias);
+// `allocate(size)` returns that many zeroed bytes, which the matrix will live in. `matrix.outputs` counts the gate's.
+Matrix make_matrix(Pool& pool, Matrix matrix, auto weight, std::optional<Floats> bias, nb::callable allocate) {
+  require(!bias || int64_t(bias->size()) == matrix.outputs, "the bias does not fit the weight");
+  require(!matrix.gated || matrix.outputs % 2 == 0, "a gated matrix has two equal halves");
+  matrix.outputs /= matrix.gated ? 2 : 1;
+  const size_t size = matrix.panels() * matrix.steps() * matrix.step_bytes();
+  const auto storage = nb::cast<nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>>(allocate(size));
+  require(storage.size() == size, "the storage does not fit the matrix");
+  matrix.data = storage.data();
+  if (bias) set_bias(matrix, copy(bias));
   nb::gil_scoped_release unlocked;
-  pack(pool, matrix, source, biases);
+  pack(pool, matrix, weight);
   return matrix;
+}
+
+Matrix pack_values(Pool& pool, Tensor weight, std::optional<Floats> bias, bool gated, nb::callable allocate) {
+  const View source = view(weight);
+  const Matrix matrix{.dtype = source.dtype, .outputs = source.rows, .depth = source.columns, .gated = gated};
+  return make_matrix(pool, matrix, source, bias, allocate);
+}
+
+// Reads a `Quantized` of tokenloom_server.ops, which keeps the memory alive.
+Codes read_codes(nb::handle weight, size_t rows, size_t groups) {
+  const auto codes = field<ByteRows>(weight, "codes"), zeros = field<ByteRows>(weight, "zeros");
+  const View scales = view(field<Tensor>(weight, "scales"));
+  require(codes.size() == rows * groups * kGroup && zeros.size() == rows * groups && scales.dtype == Dtype::float16 &&
+              size_t(scales.rows) == rows && size_t(scales.columns) == groups &&
+              (rows == 1 || size_t(scales.stride) == groups),
+          "the codes do not fit the weight");
+  return {codes.data(), scales.row<Float16>(0), zeros.data()};
+}
+
+int read_bits(nb::handle weight) {
+  const int bits = field<int>(weight, "bits");
+  require(bits == 4 || bits == 8, "a code has 4 or 8 bits");
+  return bits;
+}
+
+// `like` gives the dtype of the matrix's adapters.
+Matrix pack_codes(Pool& pool, nb::handle weight, Tensor like, std::optional<Floats> bias, bool gated,
+                  nb::callable allocate) {
+  Matrix matrix{.dtype = dtype_of(like),
+                .outputs = int64_t(field<ByteRows>(weight, "codes").shape(0)),
+                .depth = field<int64_t>(weight, "inputs"),
+                .gated = gated,
+                .code_bits = read_bits(weight)};
+  if (const auto order = field<std::optional<Ids>>(weight, "order"))
+    matrix.order.assign(order->data(), order->data() + order->size());
+  require(matrix.order.size() % kGroup == 0 &&
+              std::ranges::all_of(matrix.order, [&](int32_t input) { return input >= -1 && input < matrix.depth; }),
+          "the order does not fit the inputs");
+  return make_matrix(pool, matrix, read_codes(weight, matrix.outputs, matrix.steps()), bias, allocate);
+}
+
+void quantize_into(Pool& pool, Tensor weight, nb::handle out) {
+  const View source = view(weight);
+  quantize(pool, source, read_bits(out), read_codes(out, source.rows, ceil_div(source.columns, kGroup)));
 }
 
 Sampling read_sampling(nb::handle sampling) {
@@ -189,9 +233,10 @@ nb::list supported_paths() {
   nb::list paths;
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512dq"))
-    paths.append("avx512_bf16");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) paths.append("avx512_bf16");
+  if (avx512) paths.append("avx512");
   if (avx2) paths.append("avx2");
 #endif
   paths.append("portable");
@@ -200,6 +245,7 @@ nb::list supported_paths() {
 
 void bind(nb::module_& module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
+  module.attr("GROUP") = kGroup;
   module.attr("BFLOAT16_OPERANDS") = operand_dtype(Dtype::bfloat16) == Dtype::bfloat16;
   module.def("supported_paths", supported_paths);
   module.def("head_block_elements", head_block_elements);
@@ -212,7 +258,12 @@ void bind(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("adapt", [](Matrix& self, int32_t id, Tensor down, Tensor up) { adapt(self, id, view(down), view(up)); })
       .def("forget", [](Matrix& self, int32_t id) { self.adapters.erase(id); });
-  nb::class_<Pool>(module, "Pool").def(nb::init<int, bool>()).def("pack", make_matrix).def("sample", sample_rows);
+  nb::class_<Pool>(module, "Pool")
+      .def(nb::init<int, bool>())
+      .def("pack_values", pack_values)
+      .def("pack_codes", pack_codes)
+      .def("quantize", quantize_into)
+      .def("sample", sample_rows);
   bind_program(module);
 }
 

@@ -19,7 +19,7 @@
 namespace tokenloom::KERNEL_PATH {
 
 // A register tile is kTileRows x kTileVectors sums, sized to leave room for one row of weights.
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
 inline constexpr int kLanes = 16, kTileVectors = 4;
 #elif defined(__AVX2__)
 inline constexpr int kLanes = 8, kTileVectors = 2;
@@ -38,6 +38,7 @@ using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
 enum class BFloat16 : uint16_t {};
 enum class Float16 : uint16_t {};
@@ -72,7 +73,7 @@ ALWAYS_INLINE Ints lane_numbers() {
 }
 
 ALWAYS_INLINE Vec madd(Vec a, Vec b, Vec sum) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, sum);
 #elif defined(__AVX2__)
   return _mm256_fmadd_ps(a, b, sum);
@@ -86,7 +87,7 @@ ALWAYS_INLINE Vec madd(Vec a, Vec b, Vec sum) {
 }
 
 ALWAYS_INLINE bool any(Ints mask) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_movepi32_mask(__m512i(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_ps(__m256(mask));
@@ -135,7 +136,7 @@ ALWAYS_INLINE Vec load(const float* from) { return read<Vec>(from); }
 ALWAYS_INLINE void store(float* to, Vec x) { write(to, x); }
 
 ALWAYS_INLINE Bits load_halves(const void* from) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return Bits(_mm512_cvtepu16_epi32(read<__m256i>(from)));
 #elif defined(__AVX2__)
   return Bits(_mm256_cvtepu16_epi32(read<__m128i>(from)));
@@ -156,7 +157,7 @@ ALWAYS_INLINE void store(BFloat16* to, Vec x) {
 }
 
 ALWAYS_INLINE Vec load(const Float16* from) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   return _mm512_cvtph_ps(read<__m256i>(from));
 #elif defined(__AVX2__)
   return _mm256_cvtph_ps(read<__m128i>(from));
@@ -169,7 +170,7 @@ ALWAYS_INLINE Vec load(const Float16* from) {
 }
 
 ALWAYS_INLINE void store(Float16* to, Vec x) {
-#if defined(__AVX512BF16__)
+#if defined(__AVX512F__)
   write(to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
   write(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
@@ -220,6 +221,62 @@ struct Product<BFloat16> {
   static ALWAYS_INLINE Vec add(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 };
 #endif
+
+// To the nearest, for values below 2^22. Adding 1.5 * 2^23 leaves no bits for a fraction.
+ALWAYS_INLINE Vec round(Vec x) { return x + 12582912.0f - 12582912.0f; }
+
+ALWAYS_INLINE Ints load_bytes(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_cvtepu8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
+#else
+  return __builtin_convertvector(read<Bytes>(from), Ints);
+#endif
+}
+
+// Each lane's low byte.
+ALWAYS_INLINE void store_bytes(void* to, Ints x) { write(to, __builtin_convertvector(x, Bytes)); }
+
+// Takes each lane as two signed 16-bit halves, and adds their products.
+ALWAYS_INLINE Ints dot_halves(Ints a, Ints b) {
+#if defined(__AVX512F__)
+  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
+#endif
+}
+
+// Adds to each lane's sum the products of its four unsigned codes with four signed bytes. Eight such steps cannot
+// overflow while the codes have at most kBits bits.
+struct ByteProduct {
+#if defined(__AVX512VNNI__)
+  static constexpr int kBits = 8;
+  static ALWAYS_INLINE Ints add(Bits codes, Ints bytes, Ints sum) {
+    // With the intrinsic, GCC 12 copies each sum to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(bytes));
+    return sum;
+  }
+  static ALWAYS_INLINE Ints total(Ints sum) { return sum; }
+#else
+  // A lane's sum is kept as two 16-bit halves.
+  static constexpr int kBits = 4;
+  using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
+  static ALWAYS_INLINE Ints add(Bits codes, Ints bytes, Ints sum) {
+#if defined(__AVX2__)
+    Shorts added = Shorts(sum) + Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(bytes)));
+    asm("" : "+x"(added));  // Or GCC reorders a group's additions, and keeps their terms in memory.
+    return Ints(added);
+#else
+    const Shorts a = Shorts(codes), b = Shorts(bytes);
+    return Ints(Shorts(sum) + (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
+#endif
+  }
+  static ALWAYS_INLINE Ints total(Ints sum) { return dot_halves(sum, Ints{} + 0x10001); }
+#endif
+};
 
 ALWAYS_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 

@@ -1,4 +1,4 @@
-// The one multiplication loop, shared by the matrix product and both halves of attention.
+// The floating-point multiplication loop, shared by the matrix product and both halves of attention.
 #pragma once
 
 #include <type_traits>
@@ -42,6 +42,18 @@ struct Tile {
         sums[r][v] = P::add(operand, columns[v], sums[r][v]);
     }
   }
+};
+
+// A tile's way through some steps of a matrix's panel.
+struct Pass {
+  int64_t rows, steps;
+  const char* weights;
+  bool half_empty;  // Whether the panel's second half is only padding.
+  float* sums;      // [row][kTileColumns]
+  bool resume;      // Whether they hold the earlier steps' sums.
+  // What to prefetch meanwhile, and how many bytes of it in each step.
+  const char* ahead;
+  int64_t pace;
 };
 
 // Calls body(n) with n, from 1 to Max, as a compile-time constant.

@@ -57,6 +57,12 @@ class Fallback:
 
 
 @dataclass(frozen=True)
+class DraftModel:
+    description: Description
+    files: dict[str, Path]  # By tensor name.
+
+
+@dataclass(frozen=True)
 class Network:
     """How a rank is reached when the shards are on several hosts."""
 
@@ -84,6 +90,7 @@ class ShardConfig:
     spin: bool  # Whether every thread of every rank has a core to itself.
     timeout: float  # For each collective.
     limits: Limits
+    draft: DraftModel | None = None
     shared_memory_fd: int | None = None
     network: Network | None = None
 

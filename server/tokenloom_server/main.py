@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -38,10 +39,13 @@ def main(launcher: Launcher) -> None:
         assert sampler
         runner: Runner = FallbackRunner(config, config.model, backend, sampler)
     else:
-        runner = StepRunner(_load(config, config.model, backend), backend, sampler)
+        exchange = _make_exchange(config, backend)
+        model = _load(config, config.model, config.files, backend, exchange)
+        draft = _load(config, config.draft.description, config.draft.files, backend, exchange) if config.draft else None
+        runner = StepRunner(model, draft, backend, sampler)
     if config.shards > 1:
         _join_ranks(config)
-    result = warm_up(runner, config.encoder_decoder)
+    result = warm_up(runner, config.encoder_decoder, bool(config.draft))
     if isinstance(config.model, Fallback) and result and result.spans[0].error:
         raise FatalError(result.spans[0].error)
     ctypes.CDLL(None).malloc_trim(0)  # Loading leaves hundreds of megabytes of freed heap behind.
@@ -55,12 +59,15 @@ def main(launcher: Launcher) -> None:
     raise FatalError(f"a step failed on shard {config.rank}: {one_line(failure)}")
 
 
-def _load(config: ShardConfig, description: Description, backend: Backend) -> Transformer:
-    weights = Weights(description, config.files, backend)
-    model = Transformer(description.architecture, weights, backend, _make_exchange(config, backend), config.limits)
-    held, whole = weights.held.size, description.parameter_count() * backend.dtype.itemsize
+def _load(
+    config: ShardConfig, description: Description, files: dict[str, Path], backend: Backend, exchange: Exchange
+) -> Transformer:
+    weights = Weights(description, files, backend)
+    model = Transformer(description.architecture, weights, backend, exchange, config.limits, config.vocab_size)
+    held, whole = weights.held.size, description.weight_bytes(backend.dtype.itemsize)
+    role = "model" if description is config.model else "draft model"
     logger.bind(weight_bytes=held, model_bytes=whole).info(
-        f"Holding {held / 1e6:,.0f} MB of weights, {held / whole:.0%} of the model's"
+        f"Holding {held / 1e6:,.0f} MB of weights, {held / whole:.0%} of the {role}'s"
     )
     return model
 

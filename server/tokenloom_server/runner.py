@@ -11,7 +11,7 @@ from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_server.config import LOGIT_ROWS
 from tokenloom_server.models.transformer import Transformer
 from tokenloom_server.ops.interface import Backend, Drawn, Span
-from tokenloom_server.sampler import Sampler
+from tokenloom_server.sampler import Sampler, sampled_after
 
 
 class Runner(Protocol):
@@ -19,12 +19,14 @@ class Runner(Protocol):
         """Only rank 0 has a result."""
 
 
-def warm_up(runner: Runner, encoder_decoder: bool) -> wire.Result | None:
+def warm_up(runner: Runner, encoder_decoder: bool, draft: bool) -> wire.Result | None:
     """Touch every weight, thread and gather once, so that a fault shows before a caller's request does."""
     admit = wire.Admit(tokens=[0], prompt_length=1, decoding=Decoding(Sampling(temperature=1)).to_json())
     if encoder_decoder:
         admit.MergeFrom(wire.Admit(source=[0], source_blocks=[1], encode=True))
     result = runner.run(wire.Step(admit=[admit], spans=[wire.Span(tokens=[0], new_blocks=[0], sample=True)]))
+    if draft:
+        runner.run(wire.Step(spans=[wire.Span(tokens=[0], sample=True)], draft=True))
     runner.run(wire.Step(drop=[admit.sequence]))
     return result
 
@@ -40,9 +42,12 @@ class _Sequence:
 class StepRunner:
     """Rows that share an adapter are laid side by side, so that its factors are read once for them all."""
 
-    def __init__(self, model: Transformer, backend: Backend, sampler: Sampler | None) -> None:
+    def __init__(
+        self, model: Transformer, draft: Transformer | None, backend: Backend, sampler: Sampler | None
+    ) -> None:
         """Only rank 0 has a sampler."""
         self._model = model
+        self._draft = draft
         self._backend = backend
         self._sampler = sampler
         self._sequences: dict[int, _Sequence] = {}
@@ -55,10 +60,11 @@ class StepRunner:
             self._sequences[admit.sequence] = _Sequence(admit.adapter, len(admit.source), list(admit.source_blocks))
         draws = self._sampler.draws(step) if self._sampler else []
         self._encode(step)
-        logit_rows = self._decode(step)
+        model = self._draft if step.draft and self._draft else self._model
+        logit_rows = self._decode(step, model)
         drawn: list[Drawn | None] = []
         for start in range(0, len(logit_rows), LOGIT_ROWS):
-            logits = self._model.logits(logit_rows[start : start + LOGIT_ROWS])
+            logits = model.logits(logit_rows[start : start + LOGIT_ROWS])
             if self._sampler:
                 drawn += self._backend.sample(logits, draws[start : start + LOGIT_ROWS])
         return self._sampler.result(step, drawn) if self._sampler else None
@@ -81,7 +87,7 @@ class StepRunner:
         if tokens:
             self._model.encode(tokens, spans)
 
-    def _decode(self, step: wire.Step) -> list[int]:
+    def _decode(self, step: wire.Step, model: Transformer) -> list[int]:
         """Returns the rows that need logits, in the order of the step's spans."""
         tokens: list[int] = []
         spans: list[Span] = []
@@ -89,13 +95,13 @@ class StepRunner:
         for span in sorted(step.spans, key=lambda span: self._sequences[span.sequence].adapter):
             one = self._sequences[span.sequence]
             one.blocks += span.new_blocks
-            spans.append(
-                Span(span.start, len(span.tokens), one.blocks, one.source_length, one.source_blocks, one.adapter)
-            )
+            adapter = 0 if step.draft else one.adapter
+            spans.append(Span(span.start, len(span.tokens), one.blocks, one.source_length, one.source_blocks, adapter))
             rows = logit_rows[span.sequence] = list(range(len(tokens), len(tokens) + span.score))
             tokens += span.tokens
-            if span.sample:
-                rows.append(len(tokens) - 1)
+            rows += range(len(tokens) - len(sampled_after(step, span)), len(tokens))
+        if step.draft:
+            tokens = [min(token, model.vocab_size - 1) for token in tokens]
         if tokens:
-            self._model.forward(tokens, spans)
+            model.forward(tokens, spans)
         return [row for span in step.spans for row in logit_rows[span.sequence]]

@@ -19,6 +19,12 @@ def noise_key(seed: int, choice: int, position: int) -> int:
     return int.from_bytes(hashlib.blake2b(struct.pack("<QII", seed, choice, position), digest_size=8).digest())
 
 
+def sampled_after(step: wire.Step, span: wire.Span) -> range:
+    """For each row of the span that samples, how many guesses come before what it draws."""
+    guesses = len(span.guesses)
+    return range(guesses if step.draft else 0, guesses + 1) if span.sample else range(0)
+
+
 class _Sequence:
     """Derived from an admission alone, so it can be rebuilt after a preemption."""
 
@@ -37,17 +43,18 @@ class _Sequence:
             self.bad_endings.setdefault(tuple(start), []).append(last)
         self.bad_start_lengths = set(map(len, self.bad_endings))
 
-    def draw(self, never: list[int], mask: bytes) -> Draw:
-        decoding, output = self.decoding, self.tokens[self.prompt_length :]
+    def draw(self, never: list[int], mask: bytes, guesses: Sequence[int] = ()) -> Draw:
+        tokens = np.concatenate([self.tokens, guesses], dtype=np.int32) if guesses else self.tokens
+        decoding, output = self.decoding, tokens[self.prompt_length :]
         banned = list(never)
         for length in self.bad_start_lengths:
             if length <= len(output):
                 banned += self.bad_endings.get(tuple(output[len(output) - length :].tolist()), ())
         if len(output) < decoding.min_new_tokens:
             banned += decoding.end_ids
-        key = noise_key(decoding.seed, self.choice, len(self.tokens))
+        key = noise_key(decoding.seed, self.choice, len(tokens))
         top_logprobs = decoding.top_logprobs if decoding.logprobs else None
-        history, prompt_length = self.tokens[self.virtual :], self.prompt_length - self.virtual
+        history, prompt_length = tokens[self.virtual :], self.prompt_length - self.virtual
         return Draw(decoding.sampling, key, history, prompt_length, banned, top_logprobs, mask)
 
     def append(self, id: int) -> str:
@@ -76,30 +83,38 @@ class Sampler:
             if span.score:
                 targets = sequence.tokens[span.start + 1 : span.start + 1 + span.score].tolist()
                 draws += [Score(target, sequence.decoding.top_logprobs) for target in targets]
-            if span.sample:
-                draws.append(sequence.draw(self._tokenless, span.mask))
+            for row, guesses in enumerate(sampled_after(step, span)):
+                draws.append(sequence.draw(self._tokenless, _mask(span, row), span.guesses[:guesses]))
         return draws
 
     def result(self, step: wire.Step, drawn: Iterable[Drawn | None]) -> wire.Result:
         rows = iter(drawn)
-        return wire.Result(spans=[self._span_result(span, rows) for span in step.spans])
+        return wire.Result(spans=[self._span_result(step, span, rows) for span in step.spans])
 
-    def _span_result(self, span: wire.Span, rows: Iterator[Drawn | None]) -> wire.SpanResult:
-        count = span.score + span.sample
-        tokens = [_token(*row) for row in islice(rows, count) if row]
-        if len(tokens) < count:
+    def _span_result(self, step: wire.Step, span: wire.Span, drawn: Iterator[Drawn | None]) -> wire.SpanResult:
+        rows = list(islice(drawn, span.score + len(sampled_after(step, span))))
+        for at, guess in enumerate(() if step.draft else span.guesses):
+            if not (row := rows[at]) or row[0] != guess:
+                del rows[at + 1 :]  # They follow a token that was not drawn.
+                break
+        tokens = [_token(*row) for row in rows if row]
+        if len(tokens) < len(rows):
             if span.sample and self._all_banned(span):
                 return wire.SpanResult(all_banned=True)
             return wire.SpanResult(error="the model's logits for this request are not finite")
-        if span.sample:
-            tokens[-1].text = self._sequences[span.sequence].append(tokens[-1].id)
+        for token in () if step.draft else tokens[span.score :]:
+            token.text = self._sequences[span.sequence].append(token.id)
         return wire.SpanResult(scored=tokens[: span.score], sampled=tokens[span.score :])
 
     def _all_banned(self, span: wire.Span) -> bool:
-        mask = np.frombuffer(span.mask or b"\xff" * self._vocab_size, np.uint8)
+        mask = np.frombuffer(_mask(span, 0) or b"\xff" * self._vocab_size, np.uint8)
         allowed = np.unpackbits(mask, count=self._vocab_size, bitorder="little")
-        allowed[self._sequences[span.sequence].draw(self._tokenless, span.mask).banned] = 0
+        allowed[self._sequences[span.sequence].draw(self._tokenless, b"").banned] = 0
         return not allowed.any()
+
+
+def _mask(span: wire.Span, row: int) -> bytes:
+    return span.masks[row] if span.masks else b""
 
 
 def _token(id: int, logprob: float, top: Sequence[tuple[int, float]]) -> wire.Token:

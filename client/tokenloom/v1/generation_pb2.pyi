@@ -398,7 +398,7 @@ class Adapter(_message.Message):
     def __init__(self, name: _Optional[str] = ..., kind: _Optional[str] = ..., virtual_tokens: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "commit", "model_type", "dtype", "device", "shards", "backend", "kernel_path", "fingerprint", "limits", "block_size", "sliding_window", "features", "vocab_size", "eos_token_ids", "version", "adapters", "served_names")
+    __slots__ = ("model", "commit", "model_type", "dtype", "device", "shards", "backend", "kernel_path", "fingerprint", "limits", "block_size", "sliding_window", "features", "vocab_size", "eos_token_ids", "version", "adapters", "served_names", "quantization", "speculate", "draft_model")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     COMMIT_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
@@ -417,6 +417,9 @@ class InfoResponse(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     SERVED_NAMES_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
+    SPECULATE_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_MODEL_FIELD_NUMBER: _ClassVar[int]
     model: str
     commit: str
     model_type: str
@@ -435,4 +438,7 @@ class InfoResponse(_message.Message):
     version: str
     adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
     served_names: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., commit: _Optional[str] = ..., model_type: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ..., backend: _Optional[str] = ..., kernel_path: _Optional[str] = ..., fingerprint: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., served_names: _Optional[_Iterable[str]] = ...) -> None: ...
+    quantization: str
+    speculate: int
+    draft_model: str
+    def __init__(self, model: _Optional[str] = ..., commit: _Optional[str] = ..., model_type: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ..., backend: _Optional[str] = ..., kernel_path: _Optional[str] = ..., fingerprint: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., served_names: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ..., speculate: _Optional[int] = ..., draft_model: _Optional[str] = ...) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tokenloom_common/wire/shard.proto\x12\x0ftokenloom.shard\"\xc6\x01\n\x04Step\x12*\n\x04load\x18\x04 \x03(\x0b\x32\x1c.tokenloom.shard.LoadAdapter\x12\x0e\n\x06unload\x18\x05 \x03(\r\x12\x0c\n\x04\x64rop\x18\x01 \x03(\x04\x12%\n\x05\x61\x64mit\x18\x02 \x03(\x0b\x32\x16.tokenloom.shard.Admit\x12$\n\x05spans\x18\x03 \x03(\x0b\x32\x15.tokenloom.shard.Span\x12\'\n\x04part\x18\x06 \x01(\x0b\x32\x19.tokenloom.shard.FilePart\"&\n\x08\x46ilePart\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\".\n\x0bLoadAdapter\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\r\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\xc2\x01\n\x05\x41\x64mit\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\r\x12\x10\n\x08\x64\x65\x63oding\x18\x05 \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\r\x12\x16\n\x0evirtual_tokens\x18\x07 \x01(\r\x12\x0e\n\x06source\x18\x08 \x03(\x05\x12\x15\n\rsource_blocks\x18\t \x03(\r\x12\x0e\n\x06\x65ncode\x18\n \x01(\x08\"x\n\x04Span\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\x12\r\n\x05score\x18\x05 \x01(\r\x12\x0e\n\x06sample\x18\x06 \x01(\x08\x12\x0c\n\x04mask\x18\x07 \x01(\x0c\"4\n\x06Result\x12*\n\x05spans\x18\x01 \x03(\x0b\x32\x1b.tokenloom.shard.SpanResult\"\x80\x01\n\nSpanResult\x12&\n\x06scored\x18\x01 \x03(\x0b\x32\x16.tokenloom.shard.Token\x12\'\n\x07sampled\x18\x02 \x03(\x0b\x32\x16.tokenloom.shard.Token\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x12\n\nall_banned\x18\x04 \x01(\x08\"Y\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x32\x42\n\x05Shard\x12\x39\n\x03Run\x12\x15.tokenloom.shard.Step\x1a\x17.tokenloom.shard.Result(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!tokenloom_common/wire/shard.proto\x12\x0ftokenloom.shard\"\xd5\x01\n\x04Step\x12*\n\x04load\x18\x04 \x03(\x0b\x32\x1c.tokenloom.shard.LoadAdapter\x12\x0e\n\x06unload\x18\x05 \x03(\r\x12\x0c\n\x04\x64rop\x18\x01 \x03(\x04\x12%\n\x05\x61\x64mit\x18\x02 \x03(\x0b\x32\x16.tokenloom.shard.Admit\x12$\n\x05spans\x18\x03 \x03(\x0b\x32\x15.tokenloom.shard.Span\x12\'\n\x04part\x18\x06 \x01(\x0b\x32\x19.tokenloom.shard.FilePart\x12\r\n\x05\x64raft\x18\x07 \x01(\x08\"&\n\x08\x46ilePart\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\".\n\x0bLoadAdapter\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\r\x12\x0e\n\x06\x66older\x18\x02 \x01(\t\"\xc2\x01\n\x05\x41\x64mit\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\x12\x15\n\rprompt_length\x18\x03 \x01(\r\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\r\x12\x10\n\x08\x64\x65\x63oding\x18\x05 \x01(\x0c\x12\x0f\n\x07\x61\x64\x61pter\x18\x06 \x01(\r\x12\x16\n\x0evirtual_tokens\x18\x07 \x01(\r\x12\x0e\n\x06source\x18\x08 \x03(\x05\x12\x15\n\rsource_blocks\x18\t \x03(\r\x12\x0e\n\x06\x65ncode\x18\n \x01(\x08\"\x8a\x01\n\x04Span\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\r\n\x05start\x18\x02 \x01(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x12\n\nnew_blocks\x18\x04 \x03(\r\x12\r\n\x05score\x18\x05 \x01(\r\x12\x0e\n\x06sample\x18\x06 \x01(\x08\x12\r\n\x05masks\x18\x07 \x03(\x0c\x12\x0f\n\x07guesses\x18\x08 \x03(\x05\"4\n\x06Result\x12*\n\x05spans\x18\x01 \x03(\x0b\x32\x1b.tokenloom.shard.SpanResult\"\x80\x01\n\nSpanResult\x12&\n\x06scored\x18\x01 \x03(\x0b\x32\x16.tokenloom.shard.Token\x12\'\n\x07sampled\x18\x02 \x03(\x0b\x32\x16.tokenloom.shard.Token\x12\r\n\x05\x65rror\x18\x03 \x01(\t\x12\x12\n\nall_banned\x18\x04 \x01(\x08\"Y\n\x05Token\x12\n\n\x02id\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x32\x42\n\x05Shard\x12\x39\n\x03Run\x12\x15.tokenloom.shard.Step\x1a\x17.tokenloom.shard.Result(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,21 +32,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenloom_common.wire.shard
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_STEP']._serialized_start=55
-  _globals['_STEP']._serialized_end=253
-  _globals['_FILEPART']._serialized_start=255
-  _globals['_FILEPART']._serialized_end=293
-  _globals['_LOADADAPTER']._serialized_start=295
-  _globals['_LOADADAPTER']._serialized_end=341
-  _globals['_ADMIT']._serialized_start=344
-  _globals['_ADMIT']._serialized_end=538
-  _globals['_SPAN']._serialized_start=540
-  _globals['_SPAN']._serialized_end=660
-  _globals['_RESULT']._serialized_start=662
-  _globals['_RESULT']._serialized_end=714
-  _globals['_SPANRESULT']._serialized_start=717
-  _globals['_SPANRESULT']._serialized_end=845
-  _globals['_TOKEN']._serialized_start=847
-  _globals['_TOKEN']._serialized_end=936
-  _globals['_SHARD']._serialized_start=938
-  _globals['_SHARD']._serialized_end=1004
+  _globals['_STEP']._serialized_end=268
+  _globals['_FILEPART']._serialized_start=270
+  _globals['_FILEPART']._serialized_end=308
+  _globals['_LOADADAPTER']._serialized_start=310
+  _globals['_LOADADAPTER']._serialized_end=356
+  _globals['_ADMIT']._serialized_start=359
+  _globals['_ADMIT']._serialized_end=553
+  _globals['_SPAN']._serialized_start=556
+  _globals['_SPAN']._serialized_end=694
+  _globals['_RESULT']._serialized_start=696
+  _globals['_RESULT']._serialized_end=748
+  _globals['_SPANRESULT']._serialized_start=751
+  _globals['_SPANRESULT']._serialized_end=879
+  _globals['_TOKEN']._serialized_start=881
+  _globals['_TOKEN']._serialized_end=970
+  _globals['_SHARD']._serialized_start=972
+  _globals['_SHARD']._serialized_end=1038
 # @@protoc_insertion_point(module_scope)

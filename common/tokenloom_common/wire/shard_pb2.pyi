@@ -6,20 +6,22 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Step(_message.Message):
-    __slots__ = ("load", "unload", "drop", "admit", "spans", "part")
+    __slots__ = ("load", "unload", "drop", "admit", "spans", "part", "draft")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     UNLOAD_FIELD_NUMBER: _ClassVar[int]
     DROP_FIELD_NUMBER: _ClassVar[int]
     ADMIT_FIELD_NUMBER: _ClassVar[int]
     SPANS_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
     load: _containers.RepeatedCompositeFieldContainer[LoadAdapter]
     unload: _containers.RepeatedScalarFieldContainer[int]
     drop: _containers.RepeatedScalarFieldContainer[int]
     admit: _containers.RepeatedCompositeFieldContainer[Admit]
     spans: _containers.RepeatedCompositeFieldContainer[Span]
     part: FilePart
-    def __init__(self, load: _Optional[_Iterable[_Union[LoadAdapter, _Mapping]]] = ..., unload: _Optional[_Iterable[int]] = ..., drop: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., part: _Optional[_Union[FilePart, _Mapping]] = ...) -> None: ...
+    draft: bool
+    def __init__(self, load: _Optional[_Iterable[_Union[LoadAdapter, _Mapping]]] = ..., unload: _Optional[_Iterable[int]] = ..., drop: _Optional[_Iterable[int]] = ..., admit: _Optional[_Iterable[_Union[Admit, _Mapping]]] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ..., part: _Optional[_Union[FilePart, _Mapping]] = ..., draft: bool = ...) -> None: ...
 
 class FilePart(_message.Message):
     __slots__ = ("name", "data")
@@ -62,22 +64,24 @@ class Admit(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., choice: _Optional[int] = ..., decoding: _Optional[bytes] = ..., adapter: _Optional[int] = ..., virtual_tokens: _Optional[int] = ..., source: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., encode: bool = ...) -> None: ...
 
 class Span(_message.Message):
-    __slots__ = ("sequence", "start", "tokens", "new_blocks", "score", "sample", "mask")
+    __slots__ = ("sequence", "start", "tokens", "new_blocks", "score", "sample", "masks", "guesses")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
-    MASK_FIELD_NUMBER: _ClassVar[int]
+    MASKS_FIELD_NUMBER: _ClassVar[int]
+    GUESSES_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     start: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     new_blocks: _containers.RepeatedScalarFieldContainer[int]
     score: int
     sample: bool
-    mask: bytes
-    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., score: _Optional[int] = ..., sample: bool = ..., mask: _Optional[bytes] = ...) -> None: ...
+    masks: _containers.RepeatedScalarFieldContainer[bytes]
+    guesses: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., score: _Optional[int] = ..., sample: bool = ..., masks: _Optional[_Iterable[bytes]] = ..., guesses: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("spans",)

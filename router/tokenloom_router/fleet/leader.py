@@ -26,6 +26,8 @@ def setup(cluster: Cluster, deployment: Deployment) -> dict[str, str]:
         "--num-hosts": str(cluster.hosts),
         "--num-shard": str(deployment.shards),
         "--dtype": deployment.dtype,
+        "--quantize": deployment.quantization or "none",
+        "--draft-model's shape": (deployment.speculation and deployment.speculation.draft_shape) or "none",
         "--backend": deployment.backend,
         "--kernel-path": deployment.kernel_path,
         "fingerprint (the model's files and the request defaults)": deployment.fingerprint,

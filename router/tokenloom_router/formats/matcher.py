@@ -1,5 +1,6 @@
 """Holds one choice to a grammar, token by token."""
 
+import time
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,6 +10,8 @@ from llguidance import LLMatcher
 from tokenloom_router.errors import InvalidArgumentError
 
 NO_SPELLING = "needs text that the model's vocabulary cannot spell"
+# Each guess needs a mask of its own, outside the masks' budget, so a grammar gets guesses only while they are quick.
+_QUICK_SECONDS = 0.002
 
 
 class Format(NamedTuple):
@@ -34,6 +37,29 @@ class Matcher:
         self.mask: bytes | None = None
         self.seconds = 0.0  # What the last mask took.
         self.waited = 0  # For how many steps the next has been put off.
+
+    @property
+    def quick(self) -> bool:
+        return self.seconds < _QUICK_SECONDS
+
+    def copy(self) -> "Matcher":
+        other = Matcher(self._grammar, self._end_ids)
+        other._state, other.mask = self._state and self._state.deep_copy(), self.mask
+        return other
+
+    def look_past(self, guess: int) -> bool:
+        """On a copy: advance, and compute the mask. False if the text cannot go on through this token."""
+        if not (self.quick and self.mask and self.mask[guess // 8] >> guess % 8 & 1):
+            return False
+        start = time.perf_counter()
+        try:
+            if self.advance(guess):
+                return False
+            self.compute_mask()
+        except InvalidArgumentError:
+            return False
+        self.seconds = time.perf_counter() - start
+        return True
 
     def compute_mask(self) -> None:
         if self._state is None:

@@ -53,11 +53,20 @@ class Batch:
 
     def grow(self, sequence: Sequence) -> bool:
         """Find a block for its newest token, if that needs one."""
-        if not (missing := sequence.missing_blocks):
+        return self._extend(sequence, len(sequence.tokens), spare=0)
+
+    def reserve(self, sequence: Sequence, length: int) -> bool:
+        """Find blocks for guesses up to this length, unless another sequence might then lack one for a token."""
+        return self._extend(sequence, length, spare=len(self.running) - 1)
+
+    def _extend(self, sequence: Sequence, length: int, spare: int) -> bool:
+        missing = -(-length // BLOCK_TOKENS) - len(sequence.blocks)
+        if missing <= 0:
             return True
-        blocks = self.pool.acquire([], missing)
-        sequence.blocks += blocks or []
-        return blocks is not None
+        if missing + spare > self.pool.free + self.pool.cached:
+            return False
+        sequence.blocks += self.pool.acquire([], missing) or []
+        return True
 
     def release_behind(self, window: int) -> None:
         """Their ids stay in the table, here and on the shards, where attention never reads them again."""
@@ -82,13 +91,44 @@ class Batch:
             new_blocks=sequence.blocks[sequence.sent_blocks :],
             score=min(count, sequence.unscored),
             sample=sample,
-            mask=sequence.mask if sample else b"",
+            masks=[sequence.mask] if sample and sequence.mask else [],
         )
-        sequence.computed, sequence.sent_blocks = end, len(sequence.blocks)
+        sequence.sent_blocks = len(sequence.blocks)
         # Published before they are computed, for later spans of this same step: a layer caches every span's keys
         # and values before any span attends.
-        for block in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+        self.count_computed(sequence, end)
+
+    def count_computed(self, sequence: Sequence, end: int) -> None:
+        """Guesses count only once they stand, so none that is rejected is ever shared."""
+        for block in range(sequence.computed // BLOCK_TOKENS, end // BLOCK_TOKENS):
             self._publish(sequence.blocks[block], sequence.key(block))
+        sequence.computed = end
+
+    def find_drafted(self, sequence: Sequence) -> None:
+        """Pass over the blocks that the draft model has computed for another sequence."""
+        block, last = sequence.draft.computed // BLOCK_TOKENS, (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        while block < last and sequence.blocks[block] in self.pool.drafted:
+            block += 1
+            sequence.draft.computed = block * BLOCK_TOKENS
+
+    def add_draft_span(self, step: wire.Step, sequence: Sequence, most: int) -> int:
+        """Returns its length."""
+        draft, known = sequence.draft, len(sequence.tokens)
+        due = sequence.tokens[draft.computed : draft.computed + most] + draft.guesses[max(0, draft.computed - known) :]
+        tokens = due[:most]
+        mask = draft.masks[-1] if draft.masks else sequence.mask
+        step.spans.add(
+            sequence=sequence.id,
+            start=draft.computed,
+            tokens=tokens,
+            new_blocks=sequence.blocks[sequence.sent_blocks :],
+            sample=draft.computed + len(tokens) == known + len(draft.guesses),
+            masks=[mask] if mask else [],
+            guesses=draft.guesses,
+        )
+        draft.computed += len(tokens)
+        sequence.sent_blocks = len(sequence.blocks)
+        return len(tokens)
 
     def _publish(self, block: int, key: bytes) -> None:
         if self._paged:

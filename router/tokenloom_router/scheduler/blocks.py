@@ -21,6 +21,7 @@ class BlockPool:
         self._holders: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self.drafted: set[int] = set()  # The full blocks that a draft model has computed too.
 
     @property
     def free(self) -> int:
@@ -50,6 +51,7 @@ class BlockPool:
         for block in shared:
             self._cached.pop(block, None)
         blocks = shared + [self._free.pop() if self._free else self._evict() for _ in range(fresh)]
+        self.drafted.difference_update(blocks[len(shared) :])
         for block in blocks:
             self._holders[block] = self._holders.get(block, 0) + 1
         return blocks

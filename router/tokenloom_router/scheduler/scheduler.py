@@ -8,12 +8,14 @@ sequences go by priority and then by age.
 import math
 from dataclasses import dataclass, field
 
+from tokenloom_common.config import Speculation
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.errors import GenerationError, RequestError
 from tokenloom_router.formats.matcher import Matcher
 from tokenloom_router.scheduler.batch import Batch
 from tokenloom_router.scheduler.blocks import BlockPool
 from tokenloom_router.scheduler.crashes import Crashes
+from tokenloom_router.scheduler.drafter import Drafter
 from tokenloom_router.scheduler.sequence import Sequence, Update
 from tokenloom_router.scheduler.tenants import Tenant, Tenants
 
@@ -27,7 +29,7 @@ _FLOODING = 4
 
 
 @dataclass
-class _Draft:
+class _Plan:
     """A step, and what is left of it."""
 
     rows: int
@@ -44,14 +46,22 @@ class _Draft:
 
 class Scheduler:
     def __init__(
-        self, blocks: int, prefill_budget: int, streams: int, window: int | None = None, paged: bool = True
+        self,
+        blocks: int,
+        prefill_budget: int,
+        streams: int,
+        window: int | None = None,
+        paged: bool = True,
+        speculation: Speculation | None = None,
     ) -> None:
         """The shards' buffers hold `prefill_budget` rows and `streams` more.
 
         If their cache is not `paged`, blocks only count its memory: none is shared, and no prompt is cut.
         """
         self._paged = paged
-        self._window = window
+        # A draft model lags behind, and may see farther.
+        self._window = None if speculation and speculation.draft_model else window
+        self._drafter = speculation and Drafter(speculation, prefill_budget)
         self._prefill_budget = prefill_budget
         self._short_step = min(prefill_budget, max(_SHORT_STEP, prefill_budget // 8))
         self._batch = Batch(blocks, paged)
@@ -60,7 +70,7 @@ class Scheduler:
         self._sequences: dict[int, Sequence] = {}
         self._matchers: dict[Sequence, Matcher] = {}
         self._sat_out = 0  # Rows computed since a step last had room for every tenant.
-        self.preemptions = 0
+        self.preemptions = self.guesses = self.standing_guesses = 0
 
     @property
     def pool(self) -> BlockPool:
@@ -109,45 +119,66 @@ class Scheduler:
             self._batch.drop(sequence)
 
     def plan(self) -> wire.Step:
+        drafter = None if self._crashes.isolated else self._drafter
+        if drafter and (step := drafter.plan(self._batch, self._crashes.rows)):
+            return step
         tenants, shared = self._tenants.start_step(), self._tenants.shared
-        draft = _Draft(self._crashes.rows, self._short_step if shared else self._prefill_budget, shared)
+        plan = _Plan(self._crashes.rows, self._short_step if shared else self._prefill_budget, shared)
         if self._window:
             self._batch.release_behind(self._window)
         if isolated := self._crashes.isolated:
-            self._plan_alone(draft, self._sequences[isolated[0]])
+            self._plan_alone(plan, self._sequences[isolated[0]])
         else:
             # First, because a sequence that has a span cannot be preempted: others may share its unwritten blocks.
             for sequence in [sequence for tenant in tenants for sequence in tenant.running]:
                 while sequence.id in self._batch.running and not self._batch.grow(sequence):
                     self._preempt(self._most_dispensable(tenants))
-            self._plan_tenants(draft, tenants)
-        draft.step.drop.extend(self._batch.dropped)
+            self._plan_tenants(plan, tenants)
+        if drafter:
+            drafter.attach(plan.step, plan.rows)
+        plan.step.drop.extend(self._batch.dropped)
         self._batch.dropped.clear()
-        return draft.step
+        return plan.step
 
     def commit(self, step: wire.Step, result: wire.Result) -> Events:
-        self._crashes.survived(step)
         events: Events = []
+        if self._drafter and step.draft:
+            self._drafter.commit(self._batch, step, result)
+            return events
+        self._crashes.survived(step)
         for span, outcome in zip(step.spans, result.spans, strict=True):
-            sequence = self._batch.running.get(span.sequence)
-            if sequence is None:  # Cancelled while the step ran.
-                continue
-            try:
-                event: Update | RequestError | None = sequence.accept(outcome)
-            except RequestError as error:
-                event = error
-            if event is None:
-                continue
-            if isinstance(event, RequestError) or event.finish:
-                self.release(sequence)
-            events.append((sequence, event))
+            if sequence := self._batch.running.get(span.sequence):  # Or else it was cancelled while the step ran.
+                self._commit_span(sequence, span, outcome, events)
         return events
+
+    def _commit_span(self, sequence: Sequence, span: wire.Span, outcome: wire.SpanResult, events: Events) -> None:
+        if span.guesses and not outcome.sampled:
+            # A guess whose values are not finite spoils the rows before it in its block. Only a plain step can tell.
+            sequence.computed, sequence.draft.barred = span.start, True
+            return
+        ended = False
+        try:
+            for update in sequence.accept(outcome):
+                events.append((sequence, update))
+                ended = update.finish is not None
+        except RequestError as error:
+            events.append((sequence, error))
+            ended = True
+        if self._drafter and outcome.sampled:
+            self.guesses += len(span.guesses)
+            self.standing_guesses += len(outcome.sampled) - 1
+            sequence.draft.record(len(span.guesses), len(outcome.sampled) - 1)
+            self._batch.count_computed(sequence, len(sequence.tokens) - 1)
+        if ended:
+            self.release(sequence)
 
     def restart(self, unanswered: wire.Step, out_of_memory: bool) -> Events:
         """The shards have lost all that they held. Returns the failure of the sequence to blame, if there is one."""
         for sequence in list(self._batch.running.values()):
             self._requeue(sequence)
         self._batch = Batch(self.pool.size, self._paged)
+        if self._drafter:
+            self._drafter.reset()
         divisible = self._paged or len(unanswered.spans) > 1
         blamed = (
             None
@@ -161,47 +192,47 @@ class Scheduler:
         self.release(sequence := self._sequences[blamed])
         return [(sequence, GenerationError("the request crashed the shards twice at one position, running alone"))]
 
-    def _plan_alone(self, draft: _Draft, sequence: Sequence) -> None:
+    def _plan_alone(self, plan: _Plan, sequence: Sequence) -> None:
         if sequence.mask is None:
             return
         running = self._batch.running
-        while not (self._batch.grow(sequence) if sequence.id in running else self._admit(draft, sequence)):
+        while not (self._batch.grow(sequence) if sequence.id in running else self._admit(plan, sequence)):
             self._preempt(next(other for other in reversed(running.values()) if other is not sequence))
-        self._add_span(draft, sequence)
+        self._add_span(plan, sequence)
 
-    def _plan_tenants(self, draft: _Draft, tenants: list[Tenant]) -> None:
-        flooding, rows = math.inf, draft.rows
+    def _plan_tenants(self, plan: _Plan, tenants: list[Tenant]) -> None:
+        flooding, rows = math.inf, plan.rows
         for at, tenant in enumerate(tenants):
             if tenant.usage > flooding and self._sat_out < self._prefill_budget:
-                self._sat_out += rows - draft.rows
+                self._sat_out += rows - plan.rows
                 return
             usage = tenant.usage
-            if self._plan_tenant(draft, tenants, at):
+            if self._plan_tenant(plan, tenants, at):
                 flooding = min(flooding, _FLOODING * (usage + self._short_step))
         self._sat_out = 0
 
-    def _plan_tenant(self, draft: _Draft, tenants: list[Tenant], at: int) -> bool:
+    def _plan_tenant(self, plan: _Plan, tenants: list[Tenant], at: int) -> bool:
         """Returns whether it has a part of a prompt in the step."""
         tenant, done, admitting, prompting = tenants[at], 0, True, False
         running, waiting = tenant.running, tenant.waiting
         while True:
             # Room is left only if every earlier prompt is fully planned, so the next can share all their blocks.
-            if admitting and waiting and draft.open and (done == len(running) or waiting[0].rank < running[done].rank):
-                admitting = self._admit_next(draft, tenants, at)
+            if admitting and waiting and plan.open and (done == len(running) or waiting[0].rank < running[done].rank):
+                admitting = self._admit_next(plan, tenants, at)
             if done == len(running):
                 return prompting
-            prompting |= self._add_span(draft, running[done])
+            prompting |= self._add_span(plan, running[done])
             done += 1
 
-    def _admit_next(self, draft: _Draft, tenants: list[Tenant], at: int) -> bool:
+    def _admit_next(self, plan: _Plan, tenants: list[Tenant], at: int) -> bool:
         """It takes blocks from its tenant's lesser priorities, and from heavier tenants that would still have more."""
         tenant = tenants[at]
         sequence = tenant.waiting[0]
         if sequence.mask is None:
             return False
-        if draft.block_ceiling < math.inf and tenant.blocks + sequence.needed_blocks > draft.block_ceiling:
+        if plan.block_ceiling < math.inf and tenant.blocks + sequence.needed_blocks > plan.block_ceiling:
             return False
-        while not self._admit(draft, sequence):
+        while not self._admit(plan, sequence):
             richest = max(tenants[at + 1 :], key=lambda other: other.blocks, default=None)
             wanted = tenant.blocks + sequence.needed_blocks
             if richest and richest.running and richest.blocks - richest.running[-1].block_count >= wanted:
@@ -210,32 +241,32 @@ class Scheduler:
                 self._preempt(tenant.running[-1])
             else:
                 spare = (self.pool.size - wanted) // max(1, len(tenants) - 1)
-                draft.block_ceiling = min(draft.block_ceiling, max(tenant.blocks, spare))
+                plan.block_ceiling = min(plan.block_ceiling, max(tenant.blocks, spare))
                 return False
         return True
 
-    def _admit(self, draft: _Draft, sequence: Sequence) -> bool:
-        if not self._batch.admit(draft.step, sequence):
+    def _admit(self, plan: _Plan, sequence: Sequence) -> bool:
+        if not self._batch.admit(plan.step, sequence):
             return False
         tenant = self._tenant_of(sequence)
         tenant.waiting.leave(sequence)
         tenant.running.enter(sequence)
         return True
 
-    def _add_span(self, draft: _Draft, sequence: Sequence) -> bool:
+    def _add_span(self, plan: _Plan, sequence: Sequence) -> bool:
         """Returns whether it added a part of a prompt."""
         new = not sequence.sent_blocks
         # Decoding is free of the budget, so a long prompt slows running streams but never starves them.
         decoding = sequence.remaining == 1 and not new
-        count = min(sequence.remaining, draft.rows, 1 if decoding else draft.prompt_rows)
+        count = min(sequence.remaining, plan.rows, 1 if decoding else plan.prompt_rows)
         if count <= 0 or sequence.mask is None:
             return False
         count = count if self._paged else sequence.remaining
-        self._batch.add_span(draft.step, sequence, count)
+        self._batch.add_span(plan.step, sequence, count)
         # A source cannot be cut, so the last one may go over the budget.
-        cost = count + (len(sequence.request.source) if new and draft.step.admit[-1].encode else 0)
-        draft.rows -= count
-        draft.prompt_rows -= 0 if decoding and not draft.shared else cost
+        cost = count + (len(sequence.request.source) if new and plan.step.admit[-1].encode else 0)
+        plan.rows -= count
+        plan.prompt_rows -= 0 if decoding and not plan.shared else cost
         self._tenants.charge(self._tenant_of(sequence), cost)
         return not decoding
 

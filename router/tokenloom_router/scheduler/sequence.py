@@ -1,5 +1,6 @@
 """One choice of one request, and the decision to end it."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from tokenloom_router.errors import GenerationError, InvalidArgumentError
 from tokenloom_router.formats.matcher import Matcher
 from tokenloom_router.request import Request
 from tokenloom_router.scheduler.blocks import block_key
+from tokenloom_router.scheduler.draft import Draft
 from tokenloom_router.scheduler.stops import StopMatcher
 from tokenloom_router.tools.calls import CallReader, ToolCall, joined
 
@@ -74,6 +76,7 @@ class Sequence:
         self._keys: list[bytes] = []
         self._stops = StopMatcher(request.stop, request.include_stop)
         self.matcher = Matcher(request.grammar, request.decoding.end_ids) if request.grammar else None
+        self.draft = Draft()
         self._calls, self._calls_begun = None, 0
         if request.call_syntax:
             self._calls = CallReader(request.call_syntax, b"%b %d" % (request.digest, choice))
@@ -106,11 +109,7 @@ class Sequence:
     @property
     def needed_blocks(self) -> int:
         """To be admitted."""
-        return self.missing_blocks + -(-len(self.request.source) // BLOCK_TOKENS)
-
-    @property
-    def missing_blocks(self) -> int:
-        return -(-len(self.tokens) // BLOCK_TOKENS) - len(self.blocks)
+        return sum(-(-len(tokens) // BLOCK_TOKENS) for tokens in (self.tokens, self.request.source))
 
     def key(self, block: int) -> bytes:
         while len(self._keys) <= block:
@@ -126,6 +125,7 @@ class Sequence:
     def forget_cache(self) -> None:
         self.blocks, self.source_blocks = [], []
         self.computed = self.sent_blocks = self.passed = 0
+        self.draft.clear(0)
         if self.scored and self.unscored:
             del self.scored[1:]
 
@@ -144,17 +144,23 @@ class Sequence:
             if update.finish:
                 self.ending = Update(self.choice, "", [], update.finish, update.stop)
 
-    def accept(self, result: wire.SpanResult) -> Update | None:
-        """Take a span's result. Returns nothing in the middle of a prompt, and may raise a RequestError."""
+    def guess(self, token: int) -> None:
+        self.draft.add(token, self.matcher, self.request.decoding.end_ids)
+
+    def accept(self, result: wire.SpanResult) -> Iterator[Update]:
+        """Take a span's result, token by token. Yields nothing in mid-prompt, and may raise a RequestError."""
         if result.all_banned:
             raise InvalidArgumentError(self._banning_field(), "leaves no token that may come next")
         if result.error:
             raise GenerationError(result.error)
         if self.scored is not None:
             self.scored += map(_with_logprobs, result.scored)
-        if result.sampled:
-            return self._append(result.sampled[0])
-        return None if self.remaining else Update(self.choice, "", [], Finish.LENGTH)
+        for token in result.sampled:
+            yield (update := self._append(token))
+            if update.finish:
+                return
+        if not self.remaining:
+            yield Update(self.choice, "", [], Finish.LENGTH)
 
     def _banning_field(self) -> str:
         request = self.request

@@ -50,7 +50,7 @@ class Metrics:
         self._scheduler: Scheduler | None = None
         self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._tokens: dict[str, Counter[str]] = {}  # By tenant, and then by kind.
-        self._steps = 0
+        self.steps = 0
 
     def watch(self, model: str, scheduler: Scheduler, restarts: Callable[[], int]) -> None:
         self._model, self._scheduler, self._restarts = {"model_name": model}, scheduler, restarts
@@ -62,19 +62,16 @@ class Metrics:
                 family = Histogram(f"vllm:{vllm}", about, self._model, buckets=buckets, registry=self._registry)
                 made.append(family.labels(model))
 
-    def count_step(self, spans: int, seconds: float, updates: list[tuple[Generation, int]]) -> None:
-        """Before the updates are delivered. Each is given as its generation and its number of tokens."""
-        if not spans:
-            return
-        self._steps += 1
+    def count_step(self, spans: int, seconds: float) -> None:
+        self.steps += 1
         self._observe({"step size": spans, "step": seconds, "forward": seconds})
-        for generation, tokens in updates:
-            counts = self._counts_of(generation.request.tenant)
-            counts["generated"] += tokens
-            if generation.answered_at is None:
-                generation.answered_at = time.monotonic()
-                counts.update(prompt=len(generation.request.input), cached=generation.cached_tokens)
-                self._observe({"first token": generation.answered_at - generation.arrived_at})
+
+    def count_tokens(self, generation: Generation, tokens: int, first: bool) -> None:
+        counts = self._counts_of(generation.request.tenant)
+        counts["generated"] += tokens
+        if first:
+            counts.update(prompt=len(generation.request.input), cached=generation.cached_tokens)
+            self._observe({"first token": time.monotonic() - generation.arrived_at})
 
     def count_call(self, outcome: str, generations: list[Generation], seconds: float) -> None:
         self._outcomes[outcome] += 1
@@ -111,7 +108,7 @@ class Metrics:
         yield _family("tgi_request_success", "unknown", f"{calls} and got it.", ({}, outcomes["ok"]))
         failures = (({"err": _TGI_ERRORS.get(name, name)}, count) for name, count in outcomes.items() if name != "ok")
         yield _family("tgi_request_failure", "unknown", f"{calls} and did not get it.", *failures)
-        yield _family("tgi_batch_inference_count", "unknown", "Steps.", ({}, self._steps))
+        yield _family("tgi_batch_inference_count", "unknown", "Steps.", ({}, self.steps))
         if self._scheduler:
             yield from self._collect_engine(self._scheduler)
 
@@ -137,6 +134,8 @@ class Metrics:
             ("prefix_cache_queries", "Prompt tokens looked for in the cache.", tokens["prompt"]),
             ("prefix_cache_hits", "Prompt tokens found in the cache.", tokens["cached"]),
             ("num_preemptions", "Choices that lost their blocks to others.", scheduler.preemptions),
+            ("spec_decode_num_draft_tokens", "Guessed tokens that were checked.", scheduler.guesses),
+            ("spec_decode_num_accepted_tokens", "Guessed tokens that stood.", scheduler.standing_guesses),
         ):
             yield _family(f"vllm:{name}", "counter", about, (model, value))
 

@@ -5,11 +5,14 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tokenloom_server.models.packing import Packing
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 Shape = tuple[int, ...]
 Module = tuple[str, Shape, bool]  # Its name, its weight's shape as [outputs, inputs], and whether it has a bias.
 
 ENCODER = "encoder."  # Starts the names of an encoder's modules.
+_PROJECTIONS = {"query", "key", "value", "output", "gate", "up", "down"}
 
 
 @dataclass(frozen=True)
@@ -178,6 +181,32 @@ class Description:
     architecture: Architecture
     parameters: Mapping[str, Source]  # Such as "3.query.weight", each checked against the checkpoint.
     prefix: str = ""  # The layout's.
+    packing: Packing | None = None  # If the checkpoint is quantized.
+    rounding: int | None = None  # The bits to quantize to while loading.
+
+    @property
+    def quantization(self) -> str:
+        return self.packing.name if self.packing else f"int{self.rounding}" if self.rounding else ""
+
+    def code_bits(self, module: str) -> int | None:
+        """The bits that the backend holds each of a module's weights in, if they are quantized."""
+        if self.packing:
+            packed = self.packing.weights.get(self.parameters[f"{module}.weight"].name)
+            return max(packed.bits, 4) if packed else None
+        if self.rounding and module == "head":
+            return 8  # Its errors reach the logits undamped.
+        return self.rounding if module.rpartition(".")[2].removeprefix("cross_") in _PROJECTIONS else None
+
+    def weight_bytes(self, itemsize: int) -> int:
+        """On one shard. A group of 32 codes also has two bytes of scale and one of zero point."""
+        total = 0
+        for module, shape, has_bias in self.architecture.modules():
+            if bits := self.code_bits(module):
+                total += shape[0] * -(-shape[1] // 32) * (4 * bits + 3)
+            elif not (self.tied and module == "head"):
+                total += math.prod(shape) * itemsize
+            total += has_bias * shape[0] * itemsize
+        return total
 
     @property
     def tied(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from tokenloom_common.errors import FatalError
 from tokenloom_server.models import bart, bloom, gemma, gpt2, gpt_neox, llama, mistral, phi3, qwen, starcoder2, t5
 from tokenloom_server.models.description import Architecture, Description, Layout, Shape, Source
+from tokenloom_server.models.packing import Packing
 
 # Takes a config, and --max-total-tokens if it was given. A derived limit must not decide any maths.
 Family = Callable[[Any, int | None], tuple[Architecture, Layout]]
@@ -33,12 +34,26 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]) -> Description:
+def bind(
+    architecture: Architecture, layout: Layout, stored: Mapping[str, Shape], packing: Packing | None = None
+) -> Description:
     """Match parameters to stored tensors, so that each is filled once and nothing stored is left over."""
     if architecture.heads % architecture.kv_heads:
         raise FatalError(f"config.json has {architecture.heads} heads, not a multiple of its KV heads")
+    packed = packing.weights if packing else {}
+    parts = {part for name, weight in packed.items() for part in weight.tensors(name).values()}
+    stored = {name: shape for name, shape in stored.items() if name not in parts}
+    stored |= {name: (weight.outputs, weight.inputs) for name, weight in packed.items()}
     names = {re.sub(f"^{layout.prefix}", "", name): name for name in stored}
     wanted = {parameter: (source, shape) for parameter, source, shape in _parameters(architecture, layout)}
+    for parameter, (source, shape) in list(wanted.items()):
+        if names.get(source.name) in packed:
+            if parameter.rpartition(".")[0].rpartition(".")[2] in ("embedding", "positions", "distance_bias"):
+                raise FatalError(f"{source.name} is quantized, and Tokenloom reads no quantized table")
+            wanted[parameter] = (source := replace(source, transposed=False)), shape
+            # AutoGPTQ saved a bias with every module, whether or not the model has one.
+            if (bias := source.name.removesuffix("weight") + "bias") in names:
+                wanted[parameter.removesuffix("weight") + "bias"] = replace(source, name=bias), shape[:1]
     copies = [f"{module}.weight" for module in layout.embedding_copies if f"{module}.weight" in names]
     if copies and wanted["embedding.weight"][0].name not in names:
         wanted["embedding.weight"] = Source(copies[0]), wanted["embedding.weight"][1]
@@ -53,7 +68,9 @@ def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]
     expected = {names[copy]: wanted["embedding.weight"][1] for copy in copies}
     for source, (outputs, *inputs) in sorted(wanted.values(), key=lambda entry: entry[0].start):
         if source.name not in names:
-            raise FatalError(f"the checkpoint lacks the parameter {source.name}")
+            codes = source.name.removesuffix("weight") + "qweight" in names
+            hint = "; it is quantized, but config.json has no quantization_config" if codes else ""
+            raise FatalError(f"the checkpoint lacks the parameter {source.name}{hint}")
         shape = (source.stored(outputs - 1) + 1, *inputs)
         expected[names[source.name]] = shape[::-1] if source.transposed else shape
     for name, shape in stored.items():
@@ -62,7 +79,7 @@ def bind(architecture: Architecture, layout: Layout, stored: Mapping[str, Shape]
         if expected.get(name, shape) != shape:
             raise FatalError(f"{name} has shape {list(shape)}, but config.json implies {list(expected[name])}")
     parameters = {parameter: replace(source, name=names[source.name]) for parameter, (source, _) in wanted.items()}
-    return Description(architecture, parameters, layout.prefix)
+    return Description(architecture, parameters, layout.prefix, packing)
 
 
 def _parameters(architecture: Architecture, layout: Layout) -> Iterator[tuple[str, Source, Shape]]:

@@ -15,13 +15,23 @@ from tokenloom_server.ops.interface import Backend, Span
 from tokenloom_server.sharding import split_features
 from tokenloom_server.weights import Weights
 
+_NEVER = -1e30  # A logit. The sampler refuses a row with an infinite one.
+
 
 class Transformer:
     """A decoder and its head, behind an encoder if the model has one."""
 
     def __init__(
-        self, architecture: Architecture, weights: Weights, backend: Backend, exchange: Exchange, limits: Limits
+        self,
+        architecture: Architecture,
+        weights: Weights,
+        backend: Backend,
+        exchange: Exchange,
+        limits: Limits,
+        vocab_size: int,
     ) -> None:
+        """`vocab_size` is the served model's. A draft model may pad the same vocabulary to another size."""
+        self.vocab_size = architecture.vocab_size
         hidden_parts = split_features(architecture.hidden, exchange.ranks)
         vocabulary_parts = split_features(architecture.vocab_size, exchange.ranks)
         hidden, vocabulary = hidden_parts[exchange.rank], vocabulary_parts[exchange.rank]
@@ -41,8 +51,9 @@ class Transformer:
         self._head = ops = backend.program()
         selected = exchange.buffer(LOGIT_ROWS, architecture.hidden, torch.float32, gathered=True)
         normed = exchange.buffer(LOGIT_ROWS, architecture.hidden, backend.operand_dtype)
-        self._logits = exchange.buffer(LOGIT_ROWS, architecture.vocab_size, torch.float32, gathered=True)
-        logits = self._logits[:, vocabulary]
+        whole = exchange.buffer(LOGIT_ROWS, max(vocab_size, self.vocab_size), torch.float32, gathered=True)
+        whole[:, self.vocab_size :] = _NEVER
+        self._logits, logits = whole[:, :vocab_size], whole[:, vocabulary]
         ops.select(self._decoder.residual[:, hidden], selected[:, hidden])
         # This gather also holds the other ranks back until rank 0 has sampled the previous logits.
         exchange.gather(ops, selected, hidden_parts)
@@ -52,7 +63,7 @@ class Transformer:
             ops.scale(logits, logits, architecture.logit_scale)
         if architecture.logit_cap:
             ops.soft_cap(logits, architecture.logit_cap)
-        exchange.gather(ops, self._logits, vocabulary_parts)
+        exchange.gather(ops, whole, vocabulary_parts)
 
     def encode(self, tokens: list[int], spans: Sequence[Span]) -> None:
         """Fill the blocks of these sources. A `forward` must come before the next call, as it holds the gathers."""

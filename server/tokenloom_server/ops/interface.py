@@ -20,6 +20,7 @@ Matrix: TypeAlias = Any  # A weight and its bias, in whatever form the backend t
 Routing: TypeAlias = Any  # Which slots each of the current step's rows has, and with what weights.
 
 BIAS_MARGIN = 16
+GROUP = 32  # Quantized weights have a scale for every so many inputs.
 
 
 class Span(NamedTuple):
@@ -31,6 +32,25 @@ class Span(NamedTuple):
     source_length: int = 0  # In an encoder, a span is its own source.
     source_blocks: Sequence[int] = ()
     adapter: int = 0  # 0 is none.
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A weight whose values are scale * (code - zero). The tensors are contiguous."""
+
+    codes: Tensor  # [outputs, groups * GROUP], in uint8.
+    scales: Tensor  # [outputs, groups], in float16.
+    zeros: Tensor  # [outputs, groups], in uint8.
+    bits: int  # 4 or 8.
+    inputs: int
+    order: Tensor | None = None  # `places`, unless the inputs come in their own order.
+
+    def places(self) -> Tensor:
+        """The input that each column of `codes` multiplies, in int32, or -1 for none."""
+        if self.order is not None:
+            return self.order
+        columns = torch.arange(self.codes.shape[1], dtype=torch.int32)
+        return columns.where(columns < self.inputs, -1)
 
 
 @dataclass(frozen=True)
@@ -139,8 +159,11 @@ class Backend(Protocol):
 
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor: ...
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        """Copy a weight of [outputs, inputs], and its fp32 bias."""
+    def quantize(self, weight: Tensor, bits: int) -> Quantized:
+        """Each output's codes depend on its own weights alone."""
+
+    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        """Copy a weight of [outputs, inputs], and its fp32 bias. A quantized one cannot serve as a table."""
 
     def adapt(self, matrix: Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
         """From now on `linear` takes W + up down for W, on the rows of spans that name this adapter."""

@@ -3,7 +3,6 @@
 import contextlib
 import mmap
 from collections.abc import Callable, Sequence
-from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_server.models.description import Activation, Experts
-from tokenloom_server.ops.interface import Attention, Draw, Drawn, Matrix, Norm, Routing, Score, Span
+from tokenloom_server.ops.interface import GROUP, Attention, Draw, Drawn, Matrix, Norm, Quantized, Routing, Score, Span
 from tokenloom_server.ops.kernel_paths import load_kernels
 
 _SLAB_BYTES = 256 << 20
@@ -88,7 +87,7 @@ class NativeBackend:
         self, path: str, dtype: torch.dtype, threads: int, spin: bool, sampler_threads: int | None = None
     ) -> None:
         self._kernels = load_kernels(path)
-        assert self._kernels.BLOCK_TOKENS == BLOCK_TOKENS
+        assert (self._kernels.BLOCK_TOKENS, self._kernels.GROUP) == (BLOCK_TOKENS, GROUP)
         self._pool = self._kernels.Pool(threads, spin)
         self._sampler_pool = self._kernels.Pool(sampler_threads, False) if sampler_threads else self._pool
         self._slabs = [torch.empty(0, dtype=torch.uint8)]
@@ -97,17 +96,29 @@ class NativeBackend:
         self.operand_dtype = dtype if dtype == torch.bfloat16 and self._kernels.BFLOAT16_OPERANDS else torch.float32
 
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        return self._allocate(rows * columns * dtype.itemsize).view(dtype).view(rows, columns)
+
+    def _allocate(self, size: int) -> Tensor:
         """Carved from slabs of huge pages, which take no memory until they are touched."""
-        size = rows * columns * dtype.itemsize
         if self._used + size > len(self._slabs[-1]):
             self._slabs.append(_map_slab(max(size, _SLAB_BYTES)))
             self._used = 0
         start = self._used
         self._used += -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
-        return self._slabs[-1][start : start + size].view(dtype).view(rows, columns)
+        return self._slabs[-1][start : start + size]
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        return self._pool.pack(weight.contiguous(), bias, gated, partial(self.zeros, dtype=self.dtype))
+    def quantize(self, weight: Tensor, bits: int) -> Quantized:
+        outputs, inputs = weight.shape
+        groups = -(-inputs // GROUP)
+        codes, zeros = (torch.empty(outputs, columns, dtype=torch.uint8) for columns in (groups * GROUP, groups))
+        quantized = Quantized(codes, torch.empty(outputs, groups, dtype=torch.float16), zeros, bits, inputs)
+        self._pool.quantize(weight.contiguous(), quantized)
+        return quantized
+
+    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        if isinstance(weight, Quantized):
+            return self._pool.pack_codes(weight, torch.empty(0, 0, dtype=self.dtype), bias, gated, self._allocate)
+        return self._pool.pack_values(weight.contiguous(), bias, gated, self._allocate)
 
     def adapt(self, matrix: Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
         matrix.adapt(adapter, down.contiguous(), up.contiguous())

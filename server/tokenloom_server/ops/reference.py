@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_server.models.description import Activation, Experts
-from tokenloom_server.ops.interface import Attention, Draw, Drawn, Norm, Score, Span
+from tokenloom_server.ops.interface import GROUP, Attention, Draw, Drawn, Norm, Quantized, Score, Span
 from tokenloom_server.ops.reference_sampler import sample_row
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
@@ -130,7 +130,19 @@ class TorchBackend:
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(rows, columns, dtype=dtype)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> _Matrix:
+    def quantize(self, weight: Tensor, bits: int) -> Quantized:
+        inputs, top = weight.shape[1], (1 << bits) - 1
+        groups = functional.pad(weight.float(), (0, -inputs % GROUP)).view(len(weight), -1, GROUP)
+        low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+        scales = ((high - low) / top).clamp(min=2**-24).half()
+        zeros = (-low / scales).round().clamp(0, top)
+        codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, top)
+        return Quantized(codes.flatten(1).byte(), scales, zeros.byte(), bits, inputs)
+
+    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False) -> _Matrix:
+        """A quantized weight is widened again, so it saves nothing here, and its inputs are not rounded."""
+        if isinstance(weight, Quantized):
+            weight = dequantize(weight).to(self.dtype)
         return _Matrix(weight.clone(memory_format=torch.contiguous_format), bias, gated)
 
     def adapt(self, matrix: _Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
@@ -147,6 +159,12 @@ class TorchBackend:
 
     def sample(self, logits: Tensor, draws: list[Draw | Score]) -> list[Drawn | None]:
         return [sample_row(logits[row], draw) for row, draw in enumerate(draws)]
+
+
+def dequantize(weight: Quantized) -> Tensor:
+    codes, places = weight.codes.view(*weight.scales.shape, GROUP).float(), weight.places()
+    values = ((codes - weight.zeros[..., None]) * weight.scales[..., None]).flatten(1)
+    return torch.zeros(len(values), weight.inputs).index_add_(1, places[places >= 0], values[:, places >= 0])
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

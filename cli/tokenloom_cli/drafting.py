@@ -1,0 +1,88 @@
+"""From --speculate and --draft-model to what the router and the shards need for them."""
+
+import hashlib
+import json
+from dataclasses import replace
+
+from loguru import logger
+
+from tokenloom_cli import checkpoint, hub, model
+from tokenloom_cli.settings import Backend, GenerationConfig, Quantize, Settings
+from tokenloom_common.config import Speculation
+from tokenloom_common.errors import FatalError
+from tokenloom_server.config import DraftModel
+from tokenloom_server.models.description import Description
+from tokenloom_server.models.families import FAMILIES
+
+_DRAFT_MODEL_TOKENS = 8
+
+
+def read_draft(settings: Settings, served: model.Model) -> model.Model | None:
+    if not settings.draft_model or settings.speculate == 0:
+        return None
+    if served.text.decoder_start:
+        raise FatalError("an encoder-decoder takes no --draft-model; --speculate alone guesses from its own output")
+    try:
+        draft = _read(settings, settings.draft_model)
+    except FatalError as error:
+        raise FatalError(f"--draft-model: {error}") from None
+    if draft.footprint.heads < settings.num_shard:
+        raise FatalError(f"--num-shard is {settings.num_shard}, but --draft-model has {draft.footprint.heads} heads")
+    ours, theirs = served.text.tokenizer_json, draft.text.tokenizer_json
+    if ours != theirs and json.loads(ours)["model"]["vocab"] != json.loads(theirs)["model"]["vocab"]:
+        raise FatalError(f"--draft-model needs the served model's vocabulary, and {settings.draft_model} has another")
+    return draft
+
+
+def _read(settings: Settings, source: str) -> model.Model:
+    folder = hub.resolve(source, settings.draft_revision, update=False, show_progress=not settings.json_output).folder
+    config = checkpoint.read_config(folder)
+    if config.get("model_type") not in FAMILIES:
+        raise FatalError(f"it must be of a built-in family, and {config.get('model_type')!r} is not")
+    # Its errors cost a few guesses and change no output, so it is always quantized.
+    quantize = Quantize.int4 if settings.quantize is Quantize.int4 else Quantize.int8
+    own = replace(
+        settings,
+        quantize=None if config.get("quantization_config") or settings.backend is Backend.torch else quantize,
+        max_total_tokens=None,
+        chat_template=None,
+        generation_config=GenerationConfig.none,
+    )
+    draft = model.load(folder, own)
+    if draft.text.decoder_start:
+        raise FatalError("it cannot be an encoder-decoder")
+    return draft
+
+
+def for_shards(draft: model.Model | None) -> DraftModel | None:
+    return DraftModel(_description(draft), draft.files) if draft else None
+
+
+def for_router(settings: Settings, served: model.Model, draft: model.Model | None) -> Speculation | None:
+    if not draft:
+        return Speculation(settings.speculate) if settings.speculate else None
+    draft_bytes, served_bytes = (_step_bytes(one, served.dtype.itemsize) for one in (draft, served))
+    cost = draft_bytes / served_bytes
+    hint = ", which is too much to gain by" * (cost > 0.5)
+    logger.info(f"A step of the draft model reads {cost:.0%} of what one of the served model does{hint}")
+    return Speculation(
+        tokens=settings.speculate or _DRAFT_MODEL_TOKENS,
+        draft_model=settings.draft_model or "",
+        draft_cost=cost,
+        draft_context=draft.footprint.context,
+        draft_shape=hashlib.sha256(repr(_description(draft).architecture).encode()).hexdigest()[:16],
+    )
+
+
+def _step_bytes(one: model.Model, itemsize: int) -> float:
+    """The weights that a step of one row reads, which decide its time."""
+    description = _description(one)
+    weights = description.weight_bytes(itemsize)
+    if description.code_bits("head") or not description.tied:  # Of the embedding, it reads a single row.
+        weights -= description.architecture.vocab_size * description.architecture.hidden * itemsize
+    return weights * description.active_parameter_count() / description.parameter_count()
+
+
+def _description(one: model.Model) -> Description:
+    assert isinstance(one.form, Description)
+    return one.form

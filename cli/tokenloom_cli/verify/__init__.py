@@ -1,0 +1,1 @@
+"""`launcher verify`: checks a served model against transformers, and against itself."""

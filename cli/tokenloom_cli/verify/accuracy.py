@@ -1,0 +1,118 @@
+"""A server's logprobs against those of transformers."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_cli import checkpoint
+from tokenloom_cli.model import Model
+from tokenloom_cli.settings import Dtype
+from tokenloom_cli.verify.trial import Check
+from tokenloom_common.errors import FatalError, one_line
+from tokenloom_server.config import Fallback
+from tokenloom_server.models.description import Source
+from tokenloom_server.ops.interface import GROUP
+from tokenloom_server.ops.reference import dequantize
+from tokenloom_server.quantized import read_packed
+
+_FP32_TOLERANCE = 1e-3
+
+
+@dataclass(frozen=True)
+class Case:
+    source: list[int]  # Empty but for an encoder-decoder, as is what its decoder starts from.
+    start: list[int]
+    tokens: list[pb.Token]
+
+
+def accuracy(original: Path, model: Model, cases: list[Case], trust_remote_code: bool) -> Check:
+    served = torch.tensor([token.logprob for case in cases for token in case.tokens if token.HasField("logprob")])
+    with _unquantized(original, model) as folder:
+        right = _logprobs(_load(folder, torch.float32, trust_remote_code), cases)
+        errors = (served - right).abs()
+        if model.dtype is Dtype.float32 and not model.quantization:
+            name, found, allowed = "Largest logprob error", float(errors.max()), _FP32_TOLERANCE
+        else:
+            # No fixed bound suits every model, so the bound is what transformers itself achieves at this precision.
+            oracle = _load(folder, getattr(torch, model.dtype), trust_remote_code)
+            if model.quantization:
+                round_inputs(oracle)
+            name, found = f"Mean logprob error in {model.quantization or model.dtype}", float(errors.mean())
+            allowed = float((_logprobs(oracle, cases) - right).abs().mean())
+            # These two err for the same reasons as the oracle, so at the same bound they would miss half of the time.
+            allowed *= 2 if model.quantization or isinstance(model.form, Fallback) else 1
+    return Check(name, f"{found:.1e}", f"{allowed:.1e}", found <= allowed)
+
+
+def round_inputs(oracle: torch.nn.Module) -> None:
+    """Make each projection round its inputs to 8 bits in groups, as the integer kernels do."""
+
+    def rounded(_: object, arguments: tuple[Tensor]) -> Tensor:
+        (x,) = arguments
+        groups = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % GROUP)).view(*x.shape[:-1], -1, GROUP)
+        scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return ((groups / scales).round() * scales).flatten(-2)[..., : x.shape[-1]].to(x.dtype)
+
+    for name, module in oracle.named_modules():
+        if isinstance(module, torch.nn.Linear | transformers.Conv1D) and "." in name:  # The head has no dot.
+            module.register_forward_pre_hook(rounded)
+
+
+@contextmanager
+def _unquantized(folder: Path, model: Model) -> Iterator[Path]:
+    """transformers needs further packages for GPTQ and AWQ, so it gets a copy with their weights written out."""
+    if isinstance(model.form, Fallback) or not (packing := model.form.packing):
+        yield folder
+        return
+
+    def opened(name: str) -> safe_open:
+        return safe_open(model.files[name], framework="pt")
+
+    tensors = {}
+    for name in {source.name for source in model.form.parameters.values()}:
+        if packed := packing.weights.get(name):
+            weight = dequantize(read_packed(opened, packing, Source(name), slice(0, packed.outputs)))
+            transposed = model.model_type == "gpt2" and not name.startswith("lm_head")
+            tensors[name] = weight.T.contiguous() if transposed else weight
+        else:
+            with opened(name) as file:
+                tensors[name] = file.get_tensor(name)
+    config = {name: value for name, value in checkpoint.read_config(folder).items() if name != "quantization_config"}
+    with TemporaryDirectory() as copy:
+        save_file(tensors, Path(copy, checkpoint.SAFETENSORS))
+        tensors.clear()
+        Path(copy, "config.json").write_text(json.dumps(config))
+        yield Path(copy)
+
+
+def _load(folder: Path, dtype: torch.dtype, trust_remote_code: bool) -> Any:
+    transformers.logging.disable_progress_bar()
+    plain: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        kind = transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+        return kind.from_pretrained(folder, dtype=dtype, trust_remote_code=trust_remote_code, **plain)
+    except Exception as error:  # transformers raises errors of many kinds.
+        raise FatalError(f"transformers cannot load {folder} to compare with: {one_line(error)}") from None
+
+
+@torch.no_grad()
+def _logprobs(oracle: Any, cases: list[Case]) -> Tensor:
+    values = []
+    for case in cases:
+        ids = torch.tensor([case.start + [token.id for token in case.tokens]])
+        output = oracle(torch.tensor([case.source]), decoder_input_ids=ids) if case.source else oracle(ids)
+        chosen = output.logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
+        values.append(chosen[max(0, len(case.start) - 1) :])
+    return torch.cat(values)

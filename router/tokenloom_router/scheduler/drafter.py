@@ -1,0 +1,91 @@
+"""Speculation: which sequences get guesses before a step, and where those come from.
+
+A guess stands only if it is the very token that is drawn at its position, so nothing here can change the output.
+"""
+
+from tokenloom_common.config import BLOCK_TOKENS, Speculation
+from tokenloom_common.wire import shard_pb2 as wire
+from tokenloom_router.scheduler.batch import Batch
+from tokenloom_router.scheduler.sequence import Sequence
+
+# Computing this many rows takes about as long as reading the weights once. In a smaller step, more rows are cheap.
+_CHEAP_ROWS = 16
+
+
+class Drafter:
+    def __init__(self, speculation: Speculation, prefill_budget: int) -> None:
+        self._speculation = speculation
+        self._prefill_budget = prefill_budget
+        self._chosen: list[Sequence] | None = None  # None until they are chosen for the next step.
+        self._drafting_rows = 0  # What the draft model may still compute before that step.
+
+    def plan(self, batch: Batch, rows: int) -> wire.Step | None:
+        """A step of at most `rows` for the draft model, or None once the guesses are all made."""
+        if self._chosen is None:
+            self._chosen = self._choose(batch)
+            self._drafting_rows = self._prefill_budget + sum(one.draft.wanted for one in self._chosen)
+        step = wire.Step(draft=True)
+        for sequence in self._chosen:
+            draft = sequence.draft
+            if sequence.id not in batch.running or len(draft.guesses) >= draft.wanted:
+                continue
+            if not self._speculation.draft_model:
+                for guess in draft.look_up(sequence.tokens):
+                    if len(draft.guesses) < draft.wanted:
+                        sequence.guess(guess)
+            elif (room := min(rows, self._drafting_rows)) > 0:
+                count = batch.add_draft_span(step, sequence, room)
+                rows, self._drafting_rows = rows - count, self._drafting_rows - count
+        return step if step.spans else None
+
+    def commit(self, batch: Batch, step: wire.Step, result: wire.Result) -> None:
+        for span, outcome in zip(step.spans, result.spans, strict=True):
+            if (sequence := batch.running.get(span.sequence)) is None:
+                continue
+            known = min(sequence.draft.computed, len(sequence.tokens))
+            batch.pool.drafted.update(sequence.blocks[span.start // BLOCK_TOKENS : known // BLOCK_TOKENS])
+            if outcome.sampled:
+                sequence.guess(outcome.sampled[0].id)
+            elif span.sample:
+                sequence.draft.wanted, sequence.draft.barred = 0, True
+
+    def attach(self, step: wire.Step, rows: int) -> None:
+        """Give up to `rows` guesses to the step's spans, and drop the rest."""
+        chosen = {sequence.id: sequence for sequence in self._chosen or ()}
+        for span in step.spans if chosen else ():
+            if sequence := chosen.get(span.sequence):
+                guesses = sequence.draft.guesses[: max(rows, 0)]
+                span.tokens.extend(guesses)
+                span.guesses.extend(guesses)
+                span.masks.extend(sequence.draft.masks[: len(guesses)])
+                rows -= len(guesses)
+        self.reset()
+
+    def reset(self) -> None:
+        for sequence in self._chosen or ():
+            sequence.draft.clear(len(sequence.tokens) - 1)
+        self._chosen = None
+
+    def _choose(self, batch: Batch) -> list[Sequence]:
+        if len(batch.running) >= _CHEAP_ROWS:
+            return []
+        cost = sum(one.remaining for one in batch.running.values()) / _CHEAP_ROWS + self._speculation.draft_cost
+        return [sequence for sequence in batch.running.values() if self._wants_guesses(batch, sequence, cost)]
+
+    def _wants_guesses(self, batch: Batch, sequence: Sequence, cost: float) -> bool:
+        draft, speculation, length = sequence.draft, self._speculation, len(sequence.tokens)
+        if sequence.remaining > 1 or not sequence.generated or draft.barred or sequence.mask is None:
+            return False
+        if sequence.matcher and not sequence.matcher.quick:
+            return False
+        left = sequence.request.max_new_tokens - sequence.generated
+        most = min(speculation.tokens, left - 1)
+        if speculation.draft_model:
+            most = min(most, speculation.draft_context - length)
+            batch.find_drafted(sequence)
+            # The draft model must first read what it has missed, which has to pay for itself in what is left.
+            if (length - draft.computed) * speculation.draft_cost / _CHEAP_ROWS > left / 4:
+                return False
+        wanted = draft.best_length(cost, most)
+        draft.wanted = wanted if wanted and batch.reserve(sequence, length + wanted) else 0
+        return draft.wanted > 0

@@ -1,0 +1,11 @@
+// Rounds weights to integer codes, with no calibration data.
+#pragma once
+
+#include "matrix.h"
+
+namespace tokenloom::KERNEL_PATH {
+
+// A group's codes depend on that group alone, so every split of the rows gives the same ones.
+void quantize(Pool& pool, View weight, int code_bits, Codes out);
+
+}  // namespace tokenloom::KERNEL_PATH
