@@ -49,6 +49,7 @@ ALWAYS_INLINE void add_group(const RoundedGroup* x, int64_t stride, const CodeBl
   constexpr uint32_t kMask = (1 << std::min(CodeBits, ByteProduct::kBits)) - 1;
   Ints products[Rows][kTileVectors] = {};
   UNROLLED for (int step = 0; step < block.kSteps; step++) {
+    keep_order();  // Or GCC gathers the prefetches in one burst, and copies the fp32 sums to the stack.
     before_step(step);
     Bits codes[kTileVectors];
     UNROLLED for (int v = 0; v < kTileVectors; v++) {

@@ -66,10 +66,8 @@ ALWAYS_INLINE Vec max(Vec x, Vec bound) { return x < bound ? bound : x; }
 ALWAYS_INLINE Vec min(Vec x, Vec bound) { return x > bound ? bound : x; }
 
 ALWAYS_INLINE Ints lane_numbers() {
-  Ints numbers{};
-  UNROLLED for (int lane = 0; lane < kLanes; lane++)
-    numbers[lane] = lane;
-  return numbers;
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
 }
 
 ALWAYS_INLINE Vec madd(Vec a, Vec b, Vec sum) {
@@ -100,9 +98,13 @@ ALWAYS_INLINE bool any(Ints mask) {
 template <class Combine>
 ALWAYS_INLINE float fold(Vec x, Combine combine) {
   UNROLLED for (int step = kLanes / 2; step > 0; step /= 2) {
+#if defined(__clang__)
     Vec partner{};
     UNROLLED for (int lane = 0; lane < kLanes; lane++)
       partner[lane] = x[lane ^ step];
+#else
+    const Vec partner = __builtin_shuffle(x, lane_numbers() ^ step);  // GCC would move the lanes one by one.
+#endif
     x = combine(x, partner);
   }
   return x[0];
@@ -256,7 +258,7 @@ struct ByteProduct {
   static constexpr int kBits = 8;
   static ALWAYS_INLINE Ints add(Bits codes, Ints bytes, Ints sum) {
     // With the intrinsic, GCC 12 copies each sum to another register and back.
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(bytes));
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(bytes));
     return sum;
   }
   static ALWAYS_INLINE Ints total(Ints sum) { return sum; }
@@ -267,7 +269,7 @@ struct ByteProduct {
   static ALWAYS_INLINE Ints add(Bits codes, Ints bytes, Ints sum) {
 #if defined(__AVX2__)
     Shorts added = Shorts(sum) + Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(bytes)));
-    asm("" : "+x"(added));  // Or GCC reorders a group's additions, and keeps their terms in memory.
+    asm volatile("" : "+x"(added));  // Or GCC reorders a group's additions, and keeps their terms in memory.
     return Ints(added);
 #else
     const Shorts a = Shorts(codes), b = Shorts(bytes);
@@ -277,6 +279,9 @@ struct ByteProduct {
   static ALWAYS_INLINE Ints total(Ints sum) { return dot_halves(sum, Ints{} + 0x10001); }
 #endif
 };
+
+// Keeps the compiler from moving loads, stores and prefetches across it.
+ALWAYS_INLINE void keep_order() { asm volatile("" ::: "memory"); }
 
 ALWAYS_INLINE void prefetch_to_l2(const void* address) { __builtin_prefetch(address, 0, 2); }
 
