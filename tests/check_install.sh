@@ -9,12 +9,13 @@ trap 'jobs -p | xargs -r kill; wait; rm -rf "$work"' EXIT
 cd "$work"
 
 "$python" -m venv server
-server/bin/pip wheel --quiet --no-deps --wheel-dir dist "git+file://$checkout"
+# `make install` has compiled the other paths, by the same rules.
+server/bin/pip wheel --quiet --no-deps -C cmake.define.PORTABLE_ONLY=ON --wheel-dir dist "git+file://$checkout"
 server/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt" dist/*.whl
 "$python" -m venv client
 client/bin/pip install --quiet "git+file://$checkout#subdirectory=client" 'protobuf<6'
 
-server/bin/launcher serve --model-id HuggingFaceTB/SmolLM2-135M-Instruct --port 0 --grpc-port 0 2>log &
+server/bin/launcher serve --model-id HuggingFaceTB/SmolLM2-135M-Instruct --kernel-path portable --port 0 --grpc-port 0 2>log &
 until address=$(grep -soP 'Ready: gRPC on \K[^,]+' log); do
   kill -0 $! || { cat log; exit 1; }
   sleep 0.2

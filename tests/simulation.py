@@ -9,8 +9,8 @@ from tokenloom_router.scheduler.sequence import Finish, Sequence
 
 
 class Simulation:
-    def __init__(self, blocks, budget, window=None, paged=True, streams=128, speculation=None, miss_every=0):
-        self.scheduler = Scheduler(blocks, budget, streams, window, paged, speculation)
+    def __init__(self, blocks, budget, window=None, paged=True, streams=128, speculation=None, miss_every=0, depth=0):
+        self.scheduler = Scheduler(blocks, budget, streams, window, paged, speculation, depth)
         self.budget, self.rows, self.window, self.paged = budget, budget + streams, window, paged
         self.shard = fake_shard.FakeShard(window, miss_every)
         self.sequences, self.open, self.steps = [], {}, []

@@ -49,13 +49,16 @@ moves = st.one_of(
     streams=st.integers(1, 12),
     speculation=st.sampled_from([None, Speculation(3), Speculation(20), Speculation(5, "draft", 0.1, 70)]),
     miss_every=st.sampled_from([0, 0, 3]),
+    depth=st.sampled_from([0, 10]),
     alike=st.booleans(),
     script=st.lists(moves, min_size=5, max_size=40),
 )
 def test_output_is_the_undisturbed_one_whatever_happens_around_it(
-    blocks, budget, window, paged, streams, speculation, miss_every, alike, script
+    blocks, budget, window, paged, streams, speculation, miss_every, depth, alike, script
 ):
-    simulation = Simulation(blocks, budget, window, paged, streams, speculation if paged else None, miss_every)
+    simulation = Simulation(
+        blocks, budget, window, paged, streams, speculation if paged else None, miss_every, depth * paged
+    )
     plain = {"tenant": "a", "priority": 0} if alike else {}
     plain |= {"source": []} if speculation and speculation.draft_model else {}
     for move, value in script:
@@ -99,6 +102,16 @@ def test_blocks_behind_the_window_return_to_the_pool():
         simulation.add([index] * 20, 150)
     simulation.drain()
     assert sum(len(step.admit) for step in simulation.steps) == 8, "with two blocks each, none needs preempting"
+
+
+def test_chunks_shrink_as_a_prompt_gets_deeper():
+    simulation = Simulation(2000, 400, depth=1000)
+    simulation.add([1] * 8000, 1)
+    simulation.add([1] * 8000 + [2], 1)
+    simulation.drain()
+    sizes = {span.start: len(span.tokens) for step in simulation.steps for span in step.spans}
+    assert [sizes[0], sizes[400], sizes[sorted(sizes)[-3]]] == [400, 285, 64]
+    assert simulation.computed_tokens() == 8001
 
 
 def test_choices_share_their_prompts_blocks():

@@ -23,6 +23,7 @@ class Footprint:
     source_context: int  # The encoder's, or 0.
     scored_context: int  # The longest prompt that can have logprobs.
     active_parameters: int  # Those that one token meets.
+    doubling_depth: int  # A token that attends to this many others takes twice the time of a first one. 0: unknown.
     fixed_bytes: int
     row_bytes: int  # For each row that a step may have.
     position_bytes: int  # For each position of the longest sequence.
@@ -43,12 +44,15 @@ def of_description(description: Description, dtype: Dtype, shards: int) -> Footp
     if encoder:
         position += _row_values(encoder)  # A source is encoded whole.
         cached += _cached_values(encoder, shards)
+    # Two multiply-adds for each value of a query, and about as much as one more for the softmax.
+    attending = 3 * model.heads * model.head_dim * len(model.layers)
     return Footprint(
         heads=min(model.heads, (encoder or model).heads),
         context=model.context,
         source_context=encoder.context if encoder else 0,
         scored_context=0 if encoder else model.context,
         active_parameters=description.active_parameter_count(),
+        doubling_depth=description.active_parameter_count() // attending,
         fixed_bytes=weights + shards * 4 * LOGIT_ROWS * model.vocab_size,
         row_bytes=shards * 4 * (_row_values(model) + (_row_values(encoder) if encoder else 0)),
         position_bytes=shards * 4 * position,
@@ -69,6 +73,7 @@ def of_fallback(config: Any, encoder_decoder: bool, parameters: int, dtype: Dtyp
         source_context=context if encoder_decoder else 0,
         scored_context=0 if encoder_decoder else _FALLBACK_LOGITS // config.vocab_size,
         active_parameters=parameters,
+        doubling_depth=0,
         fixed_bytes=parameters * dtype.itemsize,
         row_bytes=0,
         position_bytes=4 * 8 * hidden,  # A prompt is computed whole.

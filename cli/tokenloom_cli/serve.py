@@ -15,7 +15,7 @@ from loguru import logger
 
 from tokenloom_cli import checkpoint, drafting, hub, machine, model, sizing, support
 from tokenloom_cli.adapters import AdapterStore
-from tokenloom_cli.settings import Backend, Settings
+from tokenloom_cli.settings import Backend, Dtype, KernelPath, Settings
 from tokenloom_cli.supervisor import Supervisor, supervise
 from tokenloom_common.config import Bound, Credentials, Deployment, Listen
 from tokenloom_common.errors import FatalError
@@ -73,7 +73,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
         host = machine.inspect()
         # The hosts are taken to be alike. The first one's limits hold for all.
         hosts = machine.Machine(settings.num_hosts * host.cores, settings.num_hosts * host.memory)
-        size = sizing.plan(settings, footprint, len(loaded.text.decoder_start), hosts)
+        size = sizing.plan(settings, footprint, len(loaded.text.decoder_start), hosts, _narrow(loaded, kernel_path))
         _log_plan(settings, loaded, kernel_path, hosts, size)
         store = AdapterStore(supervisor.folder, settings, loaded, size)
         supervisor.on_adapter = store.handle
@@ -121,6 +121,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
             limits=size.limits,
             text=loaded.text,
             window=None if isinstance(loaded.form, Fallback) else loaded.form.architecture.window,
+            doubling_depth=size.doubling_depth,
             speculation=drafting.for_router(settings, loaded, draft),
             adapters=adapters,
             runtime_adapters=settings.runtime_adapters,
@@ -164,6 +165,12 @@ def _kernel_path(settings: Settings) -> str:
             f"this processor cannot run --kernel-path {settings.kernel_path}; it can run {', '.join(paths)}"
         )
     return str(settings.kernel_path or paths[0])
+
+
+def _narrow(loaded: model.Model, kernel_path: str) -> bool:
+    if loaded.quantization:
+        return kernel_path in (KernelPath.avx512_bf16, KernelPath.avx512)
+    return kernel_path == KernelPath.avx512_bf16 and loaded.dtype is Dtype.bfloat16
 
 
 def _fingerprint(digests: list[str], loaded: model.Model, backend: Backend, kernel_path: str) -> str:

@@ -15,8 +15,9 @@ _SHARD_BYTES = 300_000_000
 _POOL_SHARE = 0.8
 # More cached tokens than this for each thread would hold more streams than the thread can keep moving.
 _POOL_TOKENS_PER_THREAD = 8192
-# Multiply-adds for each thread in a step of prompt tokens: about half a second, which running streams wait out.
+# Multiply-adds for each thread in a step of prompt tokens: under a second, which running streams wait out.
 _PREFILL_WORK_PER_THREAD = 90e9
+_NARROW_SPEEDUP = 2  # Of AVX-512's bfloat16 and integer products over all others.
 _PREFILL_RANGE = 128, 2048
 
 
@@ -25,19 +26,24 @@ class Sizing:
     threads: int  # For each shard.
     spin: bool
     limits: Limits
+    doubling_depth: int  # As in `Footprint`. 0 if a given budget counts every token alike.
     pool_bytes: int
     spare_bytes: int  # What a full pool leaves.
 
 
-def plan(settings: Settings, model: Footprint, decoder_start: int, machine: Machine) -> Sizing:
-    """`decoder_start` counts the tokens that an encoder-decoder's decoder begins with."""
+def plan(settings: Settings, model: Footprint, decoder_start: int, machine: Machine, narrow: bool = True) -> Sizing:
+    """`decoder_start` counts the tokens that an encoder-decoder's decoder begins with.
+
+    `narrow` says whether the matrices run on AVX-512's bfloat16 or integer products.
+    """
     shards = settings.num_shard
     if shards > model.heads:
         raise FatalError(f"--num-shard is {shards}, but the model has only {model.heads} attention heads")
     threads = settings.threads or max(1, machine.cores // shards)
     working = min(threads * shards, machine.cores)
 
-    affordable = int(_PREFILL_WORK_PER_THREAD * working / model.active_parameters) // 64 * 64
+    work = _PREFILL_WORK_PER_THREAD * working / (1 if narrow else _NARROW_SPEEDUP)
+    affordable = int(work / model.active_parameters) // 64 * 64
     prefill = settings.max_batch_prefill_tokens or min(max(affordable, _PREFILL_RANGE[0]), _PREFILL_RANGE[1])
     context, total = model.source_context + model.context, settings.max_total_tokens
     if total and total > context:
@@ -79,7 +85,10 @@ def plan(settings: Settings, model: Footprint, decoder_start: int, machine: Mach
         max_output_tokens=min(total - 1, model.context - decoder_start),
         max_prompt_logprobs_tokens=min(max_input, model.scored_context),
     )
-    return Sizing(threads, threads * shards <= machine.cores, limits, pool_bytes, machine.memory - fixed - pool_bytes)
+    depth = 0 if settings.max_batch_prefill_tokens else model.doubling_depth
+    return Sizing(
+        threads, threads * shards <= machine.cores, limits, depth, pool_bytes, machine.memory - fixed - pool_bytes
+    )
 
 
 def _max_input(asked: int | None, total: int, source_context: int) -> int:

@@ -174,6 +174,7 @@ class Deployment:
     adapters: tuple[Adapter, ...] = ()
     runtime_adapters: bool = False
     quantization: str = ""
+    doubling_depth: int = 0  # A prompt's token this far in counts twice against the step's budget. 0: none does.
     speculation: Speculation | None = None
     served_names: tuple[str, ...] = ()
 

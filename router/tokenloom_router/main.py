@@ -77,6 +77,7 @@ class Router:
             limits.max_concurrent_requests,
             deployment.window,
             paged=not deployment.fallback,
+            doubling_depth=deployment.doubling_depth,
             speculation=deployment.speculation,
         )
         metrics.watch(deployment.names[0], scheduler, lambda: self._lifecycle.keeper.restarts)

@@ -101,7 +101,7 @@ struct Linear {
       const int64_t pace = ceil_div(step_bytes, count);
       for (int64_t i = 0; i < count; i++) {
         const int64_t row = first_row(first_tile + i), height = first_row(first_tile + i + 1) - row;
-        if (last) low_rank.prefetch(panel, row, height);
+        if (last) prefetch_ending(panel, row, height);
         const Pass pass{height, length, chunk, half_empty, sums[i], step > 0, next + i * length * pace, pace};
         if (rounded)
           multiply_codes(rounded + row * steps + step, steps, matrix.code_bits, pass);
@@ -110,6 +110,14 @@ struct Linear {
         if (last) finish(panel, row, height, sums[i]);
       }
     }
+  }
+
+  void prefetch_ending(int64_t panel, int64_t first, int64_t height) const {
+    low_rank.prefetch(panel, first, height);
+    const int64_t width = matrix.panel_outputs();
+    for (int64_t row = first; row < first + height; row++)
+      for (int64_t column = 0; column < width; column += kCacheLine / sizeof(Out))
+        __builtin_prefetch(out.row<Out>(row) + panel * width + column, 1);
   }
 
   void finish(int64_t panel, int64_t first, int64_t height, float* sums) const {

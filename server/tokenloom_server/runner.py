@@ -87,12 +87,15 @@ class StepRunner:
         if tokens:
             self._model.encode(tokens, spans)
 
+    def _place(self, span: wire.Span) -> tuple[bool, int]:
+        return not (span.sample or span.score), self._sequences[span.sequence].adapter
+
     def _decode(self, step: wire.Step, model: Transformer) -> list[int]:
         """Returns the rows that need logits, in the order of the step's spans."""
         tokens: list[int] = []
         spans: list[Span] = []
         logit_rows: dict[int, list[int]] = {}
-        for span in sorted(step.spans, key=lambda span: self._sequences[span.sequence].adapter):
+        for span in sorted(step.spans, key=self._place):
             one = self._sequences[span.sequence]
             one.blocks += span.new_blocks
             adapter = 0 if step.draft else one.adapter
@@ -103,5 +106,5 @@ class StepRunner:
         if step.draft:
             tokens = [min(token, model.vocab_size - 1) for token in tokens]
         if tokens:
-            model.forward(tokens, spans)
+            model.forward(tokens, spans, answered=sum(map(bool, logit_rows.values())))
         return [row for span in step.spans for row in logit_rows[span.sequence]]

@@ -53,9 +53,7 @@ def report(served: list[pb.Token], original: list[pb.Token] | None, quantized: b
     checks = [Check(f"Perplexity on {len(served):,} tokens", f"{_perplexity(served):.3f}")]
     if original is None:
         return checks + [Check("Cost of quantizing", "needs --unquantized")] * quantized
-    same = statistics.fmean(
-        ours.top[0].id == theirs.top[0].id for ours, theirs in zip(served, original, strict=True)
-    )
+    same = statistics.fmean(ours.top[0].id == theirs.top[0].id for ours, theirs in zip(served, original, strict=True))
     return [
         *checks,
         Check("Perplexity, unquantized", f"{_perplexity(original):.3f}"),

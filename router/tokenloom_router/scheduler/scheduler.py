@@ -26,6 +26,8 @@ Events = list[tuple[Sequence, Update | RequestError]]
 _SHORT_STEP = 128
 # A tenant with this many times another's usage sits out the steps of that one's prompts.
 _FLOODING = 4
+# With fewer rows, a step would spend its time reading the weights and the prompt's keys.
+_LEAST_CHUNK = 64
 
 
 @dataclass
@@ -53,12 +55,15 @@ class Scheduler:
         window: int | None = None,
         paged: bool = True,
         speculation: Speculation | None = None,
+        doubling_depth: int = 0,
     ) -> None:
         """The shards' buffers hold `prefill_budget` rows and `streams` more.
 
         If their cache is not `paged`, blocks only count its memory: none is shared, and no prompt is cut.
         """
         self._paged = paged
+        self._doubling_depth = doubling_depth or math.inf
+        self._reach = window or math.inf
         # A draft model lags behind, and may see farther.
         self._window = None if speculation and speculation.draft_model else window
         self._drafter = speculation and Drafter(speculation, prefill_budget)
@@ -258,7 +263,10 @@ class Scheduler:
         new = not sequence.sent_blocks
         # Decoding is free of the budget, so a long prompt slows running streams but never starves them.
         decoding = sequence.remaining == 1 and not new
-        count = min(sequence.remaining, plan.rows, 1 if decoding else plan.prompt_rows)
+        # Deep in a long prompt, attention takes most of a token's time, and running streams would wait ever longer.
+        weight = 1 + min(sequence.computed, self._reach) / self._doubling_depth
+        affordable = max(int(plan.prompt_rows / weight), min(plan.prompt_rows, _LEAST_CHUNK))
+        count = min(sequence.remaining, plan.rows, 1 if decoding else affordable)
         if count <= 0 or sequence.mask is None:
             return False
         count = count if self._paged else sequence.remaining
@@ -266,7 +274,10 @@ class Scheduler:
         # A source cannot be cut, so the last one may go over the budget.
         cost = count + (len(sequence.request.source) if new and plan.step.admit[-1].encode else 0)
         plan.rows -= count
-        plan.prompt_rows -= 0 if decoding and not plan.shared else cost
+        if decoding:
+            plan.prompt_rows -= cost * plan.shared
+        else:  # A prompt that is cut short leaves no room for a later one.
+            plan.prompt_rows = 0 if sequence.remaining else plan.prompt_rows - cost - int(count * (weight - 1))
         self._tenants.charge(self._tenant_of(sequence), cost)
         return not decoding
 

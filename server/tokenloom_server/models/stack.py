@@ -59,13 +59,20 @@ class Stack:
         self.residual = self._buffer("residual", architecture.hidden, gathered=True)
         self._normed = self._buffer("normed", architecture.hidden, operand=True)
         self._embedded = (self._branch() if architecture.embedding_norm else self.residual)[:, self._hidden]
-        self._lookup, self._body = backend.program(), backend.program()
+        # The ending is what follows a decoder's last keys and values. Only rows that get logits need it.
+        self._lookup, self._body, self._ending = backend.program(), backend.program(), backend.program()
+        self._ops = self._body  # The one being recorded.
         self._record_embedding(embedding)
         for index in range(len(architecture.layers)):
             self._record_layer(index)
 
-    def run(self, tokens: list[int], spans: Sequence[Span], virtual_tokens: Mapping[int, Tensor]) -> None:
-        """An adapter's `virtual_tokens` stand for the embeddings of its sequences' first positions."""
+    def run(
+        self, tokens: list[int], spans: Sequence[Span], virtual_tokens: Mapping[int, Tensor], answered: int = 0
+    ) -> None:
+        """A decoder leaves a `residual` only for its first `answered` spans.
+
+        An adapter's `virtual_tokens` stand for the embeddings of its sequences' first positions.
+        """
         self._lookup.run(tokens)
         row = 0
         for span in spans if virtual_tokens else ():
@@ -74,16 +81,18 @@ class Stack:
                 self._embedded[row : row + len(virtual)] = virtual
             row += span.length
         self._body.run(tokens, spans)
+        if answered:
+            self._ending.run(tokens[: sum(span.length for span in spans[:answered])], spans[:answered])
 
     def feed(self, decoder: "Stack") -> None:
         """End this encoder's run by caching its output's keys and values for every layer of the decoder."""
-        self._body.norm(self.residual, self._weights.norm("final_norm"), self._normed)
+        self._ops.norm(self.residual, self._weights.norm("final_norm"), self._normed)
         keys = decoder._keys
         projected = self._buffer("cross keys and values", 2 * length(keys))
         for index, attention in enumerate(decoder._cross_attentions):
             matrix = decoder._weights.matrix({f"{index}.cross_key": keys, f"{index}.cross_value": keys})
-            self._body.linear(self._normed, matrix, projected)
-            self._body.write_cache(projected, attention)
+            self._ops.linear(self._normed, matrix, projected)
+            self._ops.write_cache(projected, attention)
 
     def _buffer(self, name: str, columns: int, operand: bool = False, gathered: bool = False, slots: int = 1) -> Tensor:
         """Made when first asked for, and then shared by every layer."""
@@ -102,7 +111,7 @@ class Stack:
             self._lookup.scale(self._embedded, self._embedded, model.embedding_scale)
         if model.learned_positions:
             positions = self._weights.matrix({"positions": slice(0, model.context)}, inputs=self._hidden)
-            self._body.add_positions(positions, self._embedded)
+            self._ops.add_positions(positions, self._embedded)
         if model.embedding_norm:
             self._record_branch_norm("embedding_norm", add=False)
         self._gather_residual()
@@ -149,8 +158,11 @@ class Stack:
         matrix = self._weights.matrix({f"{index}.query": queries, f"{index}.key": keys, f"{index}.value": keys})
         qkv = self._buffer("qkv", length(queries) + 2 * length(keys))
         self._record_norm(f"{index}.attention_norm")
-        self._body.linear(self._normed, matrix, qkv)
-        self._body.write_cache(qkv[:, length(queries) :], attention)
+        self._ops.linear(self._normed, matrix, qkv)
+        self._ops.write_cache(qkv[:, length(queries) :], attention)
+        if self._causal and index == len(self._architecture.layers) - 1:
+            self._gather_residual()  # Without an ending, a rank could overwrite it while another still reads it.
+            self._ops = self._ending
         return self._record_attending(qkv[:, : length(queries)], attention)
 
     def _record_cross_attention(self, index: int, attention: Attention) -> None:
@@ -158,27 +170,27 @@ class Stack:
         self._cross_attentions.append(attention)
         queries = self._buffer("cross queries", length(self._queries))
         self._record_norm(f"{index}.cross_norm")
-        self._body.linear(self._normed, self._weights.matrix({f"{index}.cross_query": self._queries}), queries)
+        self._ops.linear(self._normed, self._weights.matrix({f"{index}.cross_query": self._queries}), queries)
         self._record_addition(self._record_attending(queries, attention), f"{index}.cross_output")
         self._gather_residual()
 
     def _record_attending(self, queries: Tensor, attention: Attention) -> Tensor:
         model = self._architecture
         attended = self._buffer("attended", model.heads * model.head_dim, operand=True, gathered=True)
-        self._body.attention(queries, attention, attended[:, self._queries])
-        self._exchange.gather(self._body, attended, [scaled(heads, model.head_dim) for heads in self._head_parts])
+        self._ops.attention(queries, attention, attended[:, self._queries])
+        self._exchange.gather(self._ops, attended, [scaled(heads, model.head_dim) for heads in self._head_parts])
         return attended
 
     def _record_mlp(self, index: int) -> None:
         model, parts = self._architecture, split_features(self._architecture.mlp, self._exchange.ranks)
         own, activated = parts[self._exchange.rank], self._buffer("activated", model.mlp, operand=True, gathered=True)
-        self._body.linear(self._normed, self._up_matrix(f"{index}", own), activated[:, own], model.activation)
-        self._exchange.gather(self._body, activated, parts)
+        self._ops.linear(self._normed, self._up_matrix(f"{index}", own), activated[:, own], model.activation)
+        self._exchange.gather(self._ops, activated, parts)
         self._record_addition(activated, f"{index}.down")
 
     def _record_experts(self, index: int, experts: Experts) -> None:
         """Every rank has a slice of every expert, so their work is even whichever experts are chosen."""
-        model, ops, slots = self._architecture, self._body, experts.active
+        model, ops, slots = self._architecture, self._ops, experts.active
         parts = split_features(experts.mlp, self._exchange.ranks)
         own, names = parts[self._exchange.rank], [f"{index}.{expert}" for expert in range(experts.count)]
         logits = self._buffer("expert logits", experts.count)
@@ -205,9 +217,9 @@ class Stack:
 
     def _record_norm(self, module: str) -> None:
         norm = self._weights.norm(module)
-        self._body.norm(self.residual, norm, self._normed)
+        self._ops.norm(self.residual, norm, self._normed)
         if self._architecture.normed_residual:
-            self._body.norm(self.residual, norm, self._next_residual())
+            self._ops.norm(self.residual, norm, self._next_residual())
 
     def _next_residual(self) -> Tensor:
         """Waits here until the addition, since other ranks read the residual until the next gather."""
@@ -216,13 +228,13 @@ class Stack:
     def _record_addition(self, x: Tensor, module: str) -> None:
         """Add a module's output to this rank's columns of the residual."""
         if self._architecture.normed_residual:
-            self._body.scale(self._next_residual()[:, self._hidden], self.residual[:, self._hidden])
+            self._ops.scale(self._next_residual()[:, self._hidden], self.residual[:, self._hidden])
         matrix = self._weights.matrix({module: self._hidden})
         if self._architecture.post_norms:
-            self._body.linear(x, matrix, self._branch()[:, self._hidden])
+            self._ops.linear(x, matrix, self._branch()[:, self._hidden])
             self._record_branch_norm(f"{module}_norm", add=True)
         else:
-            self._body.linear(x, matrix, self.residual[:, self._hidden], add=True)
+            self._ops.linear(x, matrix, self.residual[:, self._hidden], add=True)
 
     def _branch(self) -> Tensor:
         """For what is normed before it reaches the residual. A norm needs whole rows, and so one more gather."""
@@ -230,9 +242,9 @@ class Stack:
 
     def _record_branch_norm(self, module: str, add: bool) -> None:
         normed = self._buffer("normed branch", self._architecture.hidden)
-        self._exchange.gather(self._body, self._branch(), self._hidden_parts)
-        self._body.norm(self._branch(), self._weights.norm(module), normed)
-        self._body.scale(normed[:, self._hidden], self.residual[:, self._hidden], add=add)
+        self._exchange.gather(self._ops, self._branch(), self._hidden_parts)
+        self._ops.norm(self._branch(), self._weights.norm(module), normed)
+        self._ops.scale(normed[:, self._hidden], self.residual[:, self._hidden], add=add)
 
     def _gather_residual(self) -> None:
-        self._exchange.gather(self._body, self.residual, self._hidden_parts)
+        self._exchange.gather(self._ops, self.residual, self._hidden_parts)

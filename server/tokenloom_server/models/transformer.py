@@ -70,8 +70,9 @@ class Transformer:
         assert self._encoder
         self._encoder.run(tokens, spans, self.adapters.virtual_tokens)
 
-    def forward(self, tokens: list[int], spans: Sequence[Span]) -> None:
-        self._decoder.run(tokens, spans, {} if self._encoder else self.adapters.virtual_tokens)
+    def forward(self, tokens: list[int], spans: Sequence[Span], answered: int) -> None:
+        """Only rows of the first `answered` spans can then have logits."""
+        self._decoder.run(tokens, spans, {} if self._encoder else self.adapters.virtual_tokens, answered)
 
     def logits(self, rows: list[int]) -> Tensor:
         """The logits for up to LOGIT_ROWS rows of the last `forward`, in the buffer's first rows."""
