@@ -73,6 +73,14 @@ void adjust(float* logits, int64_t vocab, const Draw& draw) {
   }
 }
 
+// Costs are never negative. Each power of two from 2^-8 has 64 buckets, and the two ends take all beyond them.
+constexpr int32_t kBuckets = 1024;
+
+ALWAYS_INLINE Ints bucket_of(Vec cost) {
+  const Ints bucket = Ints(Bits(abs(cost)) >> 17) - (127 - 8) * 64;
+  return bucket < 0 ? 0 : bucket < kBuckets ? bucket : kBuckets - 1;
+}
+
 // The tokens still in the draw. One that is filtered out has weight zero.
 struct Candidates {
   float* exponents;  // log2 of each weight, at most 0.
@@ -87,15 +95,36 @@ struct Candidates {
     for (int64_t at = 0; at < size; at += kLanes) store(weights + at, cost(at) <= limit ? load(weights + at) : 0);
   }
 
-  // Keeps the cheapest tokens whose masses add up to `needed`, with all that tie with the last.
-  // It bisects on the bits of the cost, which is never negative, and so needs no sort.
+  // Keeps the cheapest tokens whose masses add up to `needed`, with all that tie with the last. A histogram finds the
+  // bucket where that happens, and a bisection on the bits of its tokens' costs finds the place, so nothing is sorted.
   void keep_cheapest(float needed, auto cost, auto mass) {
-    needed = std::max(needed, std::numeric_limits<float>::denorm_min());
-    uint32_t low = 0, high = std::bit_cast<uint32_t>(kLargest);
+    double masses[kBuckets] = {};
+    for (int64_t at = 0; at < size; at += kLanes) {
+      const Ints buckets = bucket_of(cost(at));
+      const Vec each = mass(at);
+      UNROLLED for (int lane = 0; lane < kLanes; lane++)
+        masses[buckets[lane]] += each[lane];
+    }
+    double missing = std::max(needed, std::numeric_limits<float>::denorm_min());
+    int32_t bucket = 0;
+    while (bucket < kBuckets && masses[bucket] < missing) missing -= masses[bucket++];
+    if (bucket == kBuckets) return;
+
+    static thread_local std::vector<float> costs, shares;
+    costs.clear(), shares.clear();
+    for (int64_t at = 0; at < size; at += kLanes) {
+      const Ints inside = bucket_of(cost(at)) == bucket;
+      if (!any(inside)) continue;
+      for (int lane = 0; lane < kLanes; lane++)
+        if (inside[lane]) costs.push_back(cost(at)[lane]), shares.push_back(mass(at)[lane]);
+    }
+    uint32_t low = 0, high = std::bit_cast<uint32_t>(std::ranges::max(costs)) & 0x7fffffff;
+    costs.resize(round_up(costs.size(), kStride)), shares.resize(costs.size());
     while (low < high) {
       const uint32_t middle = low + (high - low) / 2;
       const float limit = std::bit_cast<float>(middle);
-      if (sum_of(size, [&](int64_t at) { return cost(at) <= limit ? mass(at) : 0; }) >= needed)
+      if (sum_of(costs.size(), [&](int64_t at) { return load(&costs[at]) <= limit ? load(&shares[at]) : 0; }) >=
+          missing)
         high = middle;
       else
         low = middle + 1;
