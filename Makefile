@@ -8,7 +8,7 @@ BUF := npx --yes @bufbuild/buf@1.66.0
 # Without cached bytecode, each of the tests' hundreds of servers would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test test-all chaos overload soak lint stubs check-proto proto-baseline check-install check-deploy
+.PHONY: install serve test test-all bench chaos overload soak lint stubs check-proto proto-baseline check-install check-deploy
 
 install: .venv/.installed
 
@@ -35,7 +35,7 @@ test test-all: install build/clients/.installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/test_deploy.py $(SELECTION) $(ARGS)
 
 # Long checks of a running server. Run each with nothing else on the machine.
-chaos overload soak: install
+bench chaos overload soak: install
 	cd tests && ../$(BIN)/python -m drills.$@ $(ARGS)
 
 lint: install

@@ -1,0 +1,115 @@
+"""The speed figures of docs/benchmarks.md. Servers that are compared take turns, since the machine's speed drifts."""
+
+import argparse
+import itertools
+import json
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import torch
+import transformers
+
+from servers import LAUNCHER, SMOL, Server
+
+MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "1.7B"))
+ROUNDS = 3
+
+
+def workload(server, name, seed):
+    """Seconds, and output tokens a second."""
+    if name == "misses":
+        return misses(server, seed)
+    command = [LAUNCHER, "bench", "--address", server.address, "--workload", name, "--seed", str(seed), "--json", "-"]
+    (result,) = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["results"]
+    return result["median_run"]["seconds"], result["median_run"]["output_tokens_per_second"]
+
+
+def misses(server, seed, tokens=384):
+    """The prompt has every pair of 24 tokens, and the output is random among them: n-grams always guess, and badly."""
+    ids = range(5000, 5024)
+    pairs = list(itertools.combinations_with_replacement(ids, 2))
+    prompt = [id for first, second in random.Random(seed).sample(pairs, len(pairs)) for id in (first, second, first)]
+    fields = {"logit_bias": dict.fromkeys(ids, 100), "temperature": 5, "seed": seed, "ignore_eos": True}
+    times = [time.monotonic() for _ in server.stream(prompt, max_new_tokens=tokens + 1, **fields)]
+    return times[-1] - times[0], tokens / (times[-1] - times[0])
+
+
+def compare(model, variants):
+    """`variants` gives the workloads for each set of flags. Each is also run with none."""
+    with ExitStack() as stack:
+        servers = {flags: stack.enter_context(Server(model, *flags.split())) for flags in {"": 0} | variants}
+        for name in dict.fromkeys(itertools.chain(*variants.values())):
+            runs = {flags: [] for flags in servers if not flags or name in variants[flags]}
+            for seed, flags in itertools.product(range(ROUNDS), runs):
+                runs[flags].append(workload(servers[flags], name, seed))
+            plain = statistics.median(rate for _, rate in runs[""])
+            for flags, found in runs.items():
+                seconds, rate = map(statistics.median, zip(*found, strict=True))
+                spread = ", ".join(f"{one:.1f}" for one, _ in found)
+                print(
+                    f"{name:7} {seconds:6.1f} s ({spread}) {rate:6.1f} tokens/s {rate / plain:5.2f}x {flags}",
+                    flush=True,
+                )
+
+
+def plain():
+    quantized = {f"--quantize {kind}": ["single", "batch", "long"] for kind in ("int8", "int4")}
+    compare(MEDIUM, {"": ["single", "batch", "long", "prefix"], "--num-shard 2": ["batch"]} | quantized)
+
+
+def guesses():
+    with tempfile.TemporaryDirectory() as untrained:
+        config = transformers.AutoConfig.from_pretrained(SMOL, tie_word_embeddings=False)
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(untrained)
+        transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(untrained)
+        drafts = {f"--draft-model {SMOL}": ["batch"], f"--draft-model {untrained}": ["single"]}
+        compare(MEDIUM, {"--speculate 8": ["copy", "misses", "batch"]} | drafts)
+
+
+def large():
+    compare(LARGE, {f"--draft-model {SMOL}": ["chat"]})
+
+
+def stall():
+    """The longest gap in 8 running streams, while a prompt of 4,000 tokens is computed."""
+
+    def longest_gap(stream):
+        times = [time.monotonic() for _ in stream]
+        return max(later - earlier for earlier, later in itertools.pairwise(times))
+
+    rng, gaps = random.Random(0), []
+    with Server(MEDIUM) as server, ThreadPoolExecutor(8) as pool:
+        for _ in range(ROUNDS):
+            prompts = [rng.choices(range(1000, 30000), k=length) for length in [32] * 8 + [4000]]
+            streams = [server.stream(prompt, max_new_tokens=80, ignore_eos=True) for prompt in prompts[:8]]
+            for stream in streams:
+                next(stream)
+            results = pool.map(longest_gap, streams)
+            server.generate(prompts[8], max_new_tokens=1)
+            assert not any(stream.done() for stream in streams), "the streams ended before the prompt did"
+            gaps.append(max(results))
+    print("Longest stall, s:", *(f"{gap:.2f}" for gap in gaps))
+
+
+def start():
+    for flags in [], ["--num-shard", "2"], ["--quantize", "int4"]:
+        seconds = []
+        for _ in range(ROUNDS):
+            begin = time.monotonic()
+            with Server(MEDIUM, *flags):
+                seconds.append(time.monotonic() - begin)
+        print("Seconds to ready:", *(f"{one:.1f}" for one in seconds), *flags)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (start, stall, plain, guesses, large)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    for name in parser.parse_args().only:
+        print(f"== {name}", flush=True)
+        parts[name]()
