@@ -53,7 +53,8 @@ DtypeOption = Annotated[
     typer.Option(envvar="DTYPE", help="Of the weights and the KV cache.", show_default="the checkpoint's"),
 ]
 QuantizeOption = Annotated[
-    Quantize | None, typer.Option(envvar="QUANTIZE", help="Round the weights to int8 or int4 while loading them.")
+    Quantize | None,
+    typer.Option(envvar="QUANTIZE", help="Round the weights to int8 or int4, or confirm a checkpoint's kind."),
 ]
 KernelPathOption = Annotated[
     KernelPath | None,

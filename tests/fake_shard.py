@@ -54,6 +54,9 @@ class FakeShard:
             self._write(admit, blocks, span.tokens, span.start)
         return wire.Result(spans=[self._answer(span, step.draft) for span in step.spans])
 
+    def misses_at(self, position):
+        return bool(self.miss_every) and position % self.miss_every == 0
+
     def _write(self, admit, blocks, tokens, start):
         for position, value in enumerate(cached(tokens, admit.adapter, admit.source), start):
             self.slots[blocks[position // BLOCK_TOKENS], position % BLOCK_TOKENS] = value
@@ -74,7 +77,7 @@ class FakeShard:
         end, guesses = span.start + len(span.tokens), [] if draft else span.guesses
         for position, guess in enumerate([*guesses, None] if span.sample else [], end - len(guesses)):
             id = next_token(context(position), admit.choice)
-            id += bool(draft and self.miss_every and position % self.miss_every == 0)
+            id += draft and self.misses_at(position)
             result.sampled.add(id=id, text=f"{id} ")
             if id != guess:
                 break

@@ -75,11 +75,10 @@ class Simulation:
         result = self.shard.run(step)
         for span, outcome in zip(step.spans, result.spans, strict=True):
             one = self.open[span.sequence]
-            if span.sample and not self.shard.miss_every:
+            if span.sample:
                 tokens = one.tokens + list(span.guesses)
-                assert outcome.sampled[0].id == fake_shard.next_token(
-                    context(one, tokens, self.shard.window), one.choice
-                )
+                right = fake_shard.next_token(context(one, tokens, self.shard.window), one.choice)
+                assert outcome.sampled[0].id == right + self.shard.misses_at(len(tokens))
         if cancel_meanwhile is not None:
             self.cancel(cancel_meanwhile)
         assert self.scheduler.commit(step, result) == []

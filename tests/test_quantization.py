@@ -13,6 +13,7 @@ import packed
 from comparing import PROMPT, alone, assert_same, in_a_crowd, logprobs, served
 from servers import SMOL, Server, extended, launcher
 from test_adapters import make
+from test_checkpoints import edit_tensors
 from tokenloom_cli import checkpoint, model, support
 from tokenloom_cli.settings import Quantize, Settings
 from tokenloom_cli.verify.accuracy import round_inputs
@@ -27,6 +28,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 SQUEEZED = "--num-shard", 3, "--max-batch-prefill-tokens", 19, "--max-batch-total-tokens", 320
 GPT2 = checkpoints.GPT2_SIZES | {"n_embd": 80, "n_inner": 96}
 NEOX = checkpoints.NEOX | {"hidden_size": 96, "intermediate_size": 144}
+
+
+def read(folder, source, outputs):
+    shapes = {name: tensor.shape for name, tensor in checkpoint.stored_tensors(folder).items()}
+    packing = find_packed(read_packing(checkpoint.read_config(folder)), shapes)
+    return read_packed(lambda _: safe_open(folder / "model.safetensors", "pt"), packing, source, outputs)
 
 
 def assert_within_the_inputs_rounding(server, oracle, adapter=""):
@@ -44,7 +51,7 @@ def assert_within_the_inputs_rounding(server, oracle, adapter=""):
         extended("llama", packed.SIZES, {"method": "gptq", "bits": 8, "group_size": -1, "format": "gptq_v2"}),
         extended("llama", packed.SIZES, {"method": "gptq", "group_size": 16, "act_order": "own"}),
         extended("gpt2", GPT2, {"method": "gptq"}),
-        extended("gpt_neox", NEOX, {"method": "awq"}),
+        extended("gpt_neox", NEOX, {"method": "gptq"}),
     ],
     ids=lambda value: "-".join(map(str, value.values())) if "method" in value else "",
 )
@@ -72,16 +79,24 @@ def test_a_published_kind_matches_transformers_on_1_and_3_shards(family, sizes, 
 def test_every_stored_code_is_read_exactly_from_any_slice(options, tmp_path):
     oracle = checkpoints.random_model("llama", packed.SIZES | {"num_hidden_layers": 1})
     folder = packed.save(oracle, tmp_path, **options)
-    shapes = {name: tensor.shape for name, tensor in checkpoint.stored_tensors(folder).items()}
-    packing = find_packed(read_packing(checkpoint.read_config(folder)), shapes)
     names = [f"model.layers.0.mlp.{part}_proj.weight" for part in ("gate", "up")]
     sources, outputs = [Source(names[0], start=3), Source(names[1], run=5, gap=4)], slice(6, 41)
-    parts = [
-        read_packed(lambda _: safe_open(folder / "model.safetensors", "pt"), packing, source, outputs)
-        for source in sources
-    ]
+    parts = [read(folder, source, outputs) for source in sources]
     rows = [oracle.get_parameter(one.name)[[one.stored(at) for at in range(6, 41)]] for one in sources]
     assert dequantize(join(parts)).equal(torch.cat(rows))
+
+
+def test_a_list_of_groups_that_was_left_as_zeros_is_not_believed(tmp_path):
+    oracle = checkpoints.random_model("llama", packed.SIZES | {"num_hidden_layers": 1})
+    folder, name = packed.save(oracle, tmp_path, "gptq"), "model.layers.0.mlp.up_proj."
+    edit_tensors(folder, lambda tensors: tensors[name + "g_idx"].zero_())
+    assert dequantize(read(folder, Source(name + "weight"), slice(0, 80))).equal(oracle.get_parameter(name + "weight"))
+    checkpoints.edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "desc_act": True})
+    with pytest.raises(FatalError, match="does not name exactly the 5 groups"):
+        read(folder, Source(name + "weight"), slice(0, 80))
+    edit_tensors(folder, lambda tensors: tensors.pop(name + "g_idx"))
+    with pytest.raises(FatalError, match="sets desc_act"):
+        read(folder, Source(name + "weight"), slice(0, 80))
 
 
 @pytest.mark.parametrize(

@@ -127,8 +127,8 @@ def test_good_guesses_grow_to_the_limit():
 
 def test_guesses_that_always_miss_are_seldom_tried():
     simulation = run(DRAFTED, miss_every=1)
-    assert 0 < sum(step.draft for step in simulation.steps) < 400 / 5
-    assert rows(simulation, draft=False) < 1.2 * 400
+    assert 0 < sum(step.draft for step in simulation.steps) < 400 / 20
+    assert rows(simulation, draft=False) < 1.05 * 400
 
 
 def test_a_full_batch_gets_no_guesses():
@@ -137,10 +137,24 @@ def test_a_full_batch_gets_no_guesses():
 
 def test_the_draft_model_reads_a_shared_prefix_once():
     simulation = Simulation(2000, 512, speculation=DRAFTED)
-    for index in range(3):
-        simulation.add([1] * 160 + [index], 40)
+    for index in range(2):
+        simulation.add([1] * 400 + [index], 40, n=2)
         simulation.drain()
-    assert 160 < rows(simulation, draft=True) < 160 + 3 * 2 * 41
+    assert 400 < rows(simulation, draft=True) < 400 + 4 * 2 * 41
+
+
+@pytest.mark.parametrize("speculation", [DRAFTED, Speculation(4)])
+def test_a_crash_that_only_guessing_causes_happens_once(speculation):
+    simulation, crashes = Simulation(100, 512, speculation=speculation), 0
+    (sequence,) = simulation.add([1] * 8, 100)
+    while simulation.open:
+        step = simulation.scheduler.plan()
+        if step.draft or any(span.guesses for span in step.spans):
+            crashes += 1
+            simulation.crash(step)
+        else:
+            simulation.finish(step)
+    assert (crashes, sequence.generated) == (1, 100)
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,9 @@ def stored_tensors(folder: Path) -> dict[str, StoredTensor]:
     """Read from the safetensors headers alone."""
     entry = weights_entry(file_names(folder))
     if entry is None:
-        raise FatalError(f"{folder} holds no weights: {SAFETENSORS} and {SAFETENSORS + INDEX} are both missing")
+        others = [path.name for path in folder.glob("*.safetensors")]
+        hint = f"; if {others[0]} is the whole model, rename it" if len(others) == 1 else ""
+        raise FatalError(f"{folder} holds no weights: {SAFETENSORS} and {SAFETENSORS + INDEX} are both missing{hint}")
     listed = _weight_map(folder / entry) if entry.endswith(INDEX) else {}
     tensors: dict[str, StoredTensor] = {}
     for path in (folder / name for name in weight_files(folder, entry)):

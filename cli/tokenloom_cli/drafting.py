@@ -23,7 +23,7 @@ def read_draft(settings: Settings, served: model.Model) -> model.Model | None:
     if served.text.decoder_start:
         raise FatalError("an encoder-decoder takes no --draft-model; --speculate alone guesses from its own output")
     try:
-        draft = _read(settings, settings.draft_model)
+        draft = _read(replace(settings, dtype=served.dtype), settings.draft_model)
     except FatalError as error:
         raise FatalError(f"--draft-model: {error}") from None
     if draft.footprint.heads < settings.num_shard:

@@ -46,13 +46,13 @@ def read_packed(
     # GPTQ's first format stores each zero point less one, and borrows from the next code for a zero point of 0.
     ones = sum(1 << shift for shift in range(0, 32, bits))
     zeros, scales = by_code("qzeros", ones if packing.format == "gptq" else 0), by_column("scales").half()
+    groups = torch.arange(packed.inputs) // (packing.group_size if packing.group_size > 0 else packed.inputs)
     if packed.ordered:
         with opened(names["g_idx"]) as file:
-            groups = file.get_tensor(names["g_idx"]).long()
-        if groups.min() < 0 or groups.max() >= scales.shape[1]:
-            raise FatalError(f"{names['g_idx']} names a group that has no scale")
-    else:
-        groups = torch.arange(packed.inputs) // (packing.group_size if packing.group_size > 0 else packed.inputs)
+            listed = file.get_tensor(names["g_idx"]).long()
+        groups = listed if listed.any() or packing.act_order else groups  # Some tools fill an unused list with zeros.
+        if not groups.unique().equal(torch.arange(scales.shape[1])):
+            raise FatalError(f"{names['g_idx']} does not name exactly the {scales.shape[1]} groups that have scales")
     return _regroup(codes, scales, zeros, groups, max(bits, 4))
 
 

@@ -4,6 +4,7 @@ from tokenloom_router.formats.matcher import Matcher
 
 # Each token halves the weight of the record in about this many more. Misses fade too, so guessing is tried again.
 _FADING = 0.5 ** (1 / 14)
+_MOST_SLOWING = 8  # Each draft in a row that misses at once slows the fading, so that trying again costs ever less.
 _FIRST_CHANCE = 0.7
 _MATCH_LENGTHS = 8, 4, 2
 
@@ -16,6 +17,7 @@ class Draft:
         self.computed = 0  # Tokens whose KV the draft model has.
         self.barred = False
         self._hits = self._tries = 0.0
+        self._slowing = 1
         self._ahead: Matcher | None = None
         self._text = ""  # The sequence, with a character for each token, which `str` can search at C's speed.
 
@@ -48,7 +50,9 @@ class Draft:
             self.masks.append(self._ahead.mask)
 
     def record(self, guesses: int, standing: int) -> None:
-        fading = _FADING ** (standing + 1)
+        if guesses:
+            self._slowing = 1 if standing else min(self._slowing + 1, _MOST_SLOWING)
+        fading = _FADING ** ((standing + 1) / self._slowing)
         self._hits = self._hits * fading + standing
         self._tries = self._tries * fading + standing + (standing < guesses)
 

@@ -13,18 +13,17 @@ _CHEAP_ROWS = 16
 
 
 class Drafter:
-    def __init__(self, speculation: Speculation, prefill_budget: int) -> None:
+    def __init__(self, speculation: Speculation) -> None:
         self._speculation = speculation
-        self._prefill_budget = prefill_budget
         self._chosen: list[Sequence] | None = None  # None until they are chosen for the next step.
         self._drafting_rows = 0  # What the draft model may still compute before that step.
 
-    def plan(self, batch: Batch, rows: int) -> wire.Step | None:
+    def plan(self, batch: Batch, rows: int, prefill_budget: int) -> wire.Step | None:
         """A step of at most `rows` for the draft model, or None once the guesses are all made."""
         if self._chosen is None:
             self._chosen = self._choose(batch)
-            self._drafting_rows = self._prefill_budget + sum(one.draft.wanted for one in self._chosen)
-        step = wire.Step(draft=True)
+            self._drafting_rows = prefill_budget + sum(one.draft.wanted for one in self._chosen)
+        step, catching_up = wire.Step(draft=True), False
         for sequence in self._chosen:
             draft = sequence.draft
             if sequence.id not in batch.running or len(draft.guesses) >= draft.wanted:
@@ -33,8 +32,12 @@ class Drafter:
                 for guess in draft.look_up(sequence.tokens):
                     if len(draft.guesses) < draft.wanted:
                         sequence.guess(guess)
-            elif (room := min(rows, self._drafting_rows)) > 0:
-                count = batch.add_draft_span(step, sequence, room)
+                continue
+            batch.find_drafted(sequence)
+            # One at a time, since the next may share its prefix.
+            behind = len(sequence.tokens) - draft.computed > 2 * BLOCK_TOKENS
+            if (room := min(rows, self._drafting_rows)) > 0 and not (behind and catching_up):
+                count, catching_up = batch.add_draft_span(step, sequence, room), catching_up or behind
                 rows, self._drafting_rows = rows - count, self._drafting_rows - count
         return step if step.spans else None
 

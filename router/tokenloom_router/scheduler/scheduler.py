@@ -66,7 +66,7 @@ class Scheduler:
         self._reach = window or math.inf
         # A draft model lags behind, and may see farther.
         self._window = None if speculation and speculation.draft_model else window
-        self._drafter = speculation and Drafter(speculation, prefill_budget)
+        self._drafter = speculation and Drafter(speculation)
         self._prefill_budget = prefill_budget
         self._short_step = min(prefill_budget, max(_SHORT_STEP, prefill_budget // 8))
         self._batch = Batch(blocks, paged)
@@ -125,7 +125,8 @@ class Scheduler:
 
     def plan(self) -> wire.Step:
         drafter = None if self._crashes.isolated else self._drafter
-        if drafter and (step := drafter.plan(self._batch, self._crashes.rows)):
+        budget = self._short_step if self._tenants.shared else self._prefill_budget
+        if drafter and (step := drafter.plan(self._batch, self._crashes.rows, budget)):
             return step
         tenants, shared = self._tenants.start_step(), self._tenants.shared
         plan = _Plan(self._crashes.rows, self._short_step if shared else self._prefill_budget, shared)
@@ -184,6 +185,10 @@ class Scheduler:
         self._batch = Batch(self.pool.size, self._paged)
         if self._drafter:
             self._drafter.reset()
+        # Running alone, and so without guesses, it would be cleared, and might then crash the shards in the same way.
+        for span in unanswered.spans:
+            if (unanswered.draft or span.guesses) and span.sequence in self._sequences:
+                self._sequences[span.sequence].draft.barred = True
         divisible = self._paged or len(unanswered.spans) > 1
         blamed = (
             None

@@ -31,6 +31,7 @@ class Packing:
     format: str
     bits: int
     group_size: int  # Or -1, for one group.
+    act_order: bool
     weights: Mapping[str, Packed] = field(default_factory=dict)  # By the name that each would have unquantized.
 
     @property
@@ -64,7 +65,7 @@ def read_packing(config: Mapping[str, Any]) -> Packing | None:
     for option in "rotation", "adapter":
         if options.get(option):
             raise refusal(option, options[option], "checkpoints with none")
-    return Packing(method, format, int(bits), group_size)
+    return Packing(method, format, int(bits), group_size, bool(options.get("desc_act")) and method == "gptq")
 
 
 def find_packed(packing: Packing, shapes: Mapping[str, tuple[int, ...]]) -> Packing:
@@ -72,6 +73,8 @@ def find_packed(packing: Packing, shapes: Mapping[str, tuple[int, ...]]) -> Pack
     modules = [name.removesuffix("qweight") for name in shapes if name.endswith(".qweight")]
     if not modules:
         raise FatalError(f"config.json says that the model is quantized with {packing.method}, but no tensor is")
+    if scaled := next((name for name in shapes if name.endswith((".act.scales", ".gelu_impl.scales"))), None):
+        raise FatalError(f"the checkpoint holds {scaled}, and AWQ's scaled activations are not implemented")
     return replace(packing, weights={module + "weight": _packed(packing, module, shapes) for module in modules})
 
 
@@ -87,6 +90,8 @@ def _packed(packing: Packing, module: str, shapes: Mapping[str, tuple[int, ...]]
     packed = Packed(outputs, inputs, bits, ordered=module + "g_idx" in shapes)
     groups = shapes[module + "scales"][0]
     if not packed.ordered:
+        if packing.act_order and groups > 1:
+            raise FatalError(f"config.json sets desc_act, but the checkpoint lacks {module}g_idx")
         groups = -(-inputs // packing.group_size) if packing.group_size > 0 else 1
     words = outputs * bits / 32
     expected = (rows, words if packing.method == "awq" else outputs), (groups, words), (groups, outputs), (inputs,)
