@@ -143,7 +143,7 @@ def test_verify_reports_the_cost(kind, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     quantized, plain, cost = (
         float(re.search(rf"{row}[^│]*│ (\S+?)%? ", result.stdout)[1])
-        for row in ("Perplexity on", "Perplexity, unquantized", "Cost of quantizing")
+        for row in ("Perplexity on", "Perplexity, unquantized", "Rise in perplexity")
     )
     assert quantized != plain
     assert cost == pytest.approx(100 * (quantized / plain - 1), abs=0.01)

@@ -179,7 +179,7 @@ def test_the_longest_and_then_the_latest_match_is_continued(tokens, expected):
     ("served", "draft", "message"),
     [
         ("llama", "qwen2", "needs the served model's vocabulary"),
-        ("llama", "t5", "cannot be an encoder-decoder"),
+        ("llama", "t5", "t5 is an encoder-decoder"),
         ("t5", "llama", "takes no --draft-model"),
         ("llama", None, "--draft-model: .*no such folder"),
     ],

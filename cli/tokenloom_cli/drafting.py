@@ -15,6 +15,7 @@ from tokenloom_server.models.description import Description
 from tokenloom_server.models.families import FAMILIES
 
 _DRAFT_MODEL_TOKENS = 8
+_DEAREST_DRAFT = 0.5
 
 
 def read_draft(settings: Settings, served: model.Model) -> model.Model | None:
@@ -38,7 +39,7 @@ def _read(settings: Settings, source: str) -> model.Model:
     folder = hub.resolve(source, settings.draft_revision, update=False, show_progress=not settings.json_output).folder
     config = checkpoint.read_config(folder)
     if config.get("model_type") not in FAMILIES:
-        raise FatalError(f"it must be of a built-in family, and {config.get('model_type')!r} is not")
+        raise FatalError(f"{source} is of no built-in family, but {config.get('model_type')!r}")
     # Its errors cost a few guesses and change no output, so it is always quantized.
     quantize = Quantize.int4 if settings.quantize is Quantize.int4 else Quantize.int8
     own = replace(
@@ -50,7 +51,7 @@ def _read(settings: Settings, source: str) -> model.Model:
     )
     draft = model.load(folder, own)
     if draft.text.decoder_start:
-        raise FatalError("it cannot be an encoder-decoder")
+        raise FatalError(f"{source} is an encoder-decoder, and a draft model must be a decoder alone")
     return draft
 
 
@@ -59,14 +60,20 @@ def for_shards(draft: model.Model | None) -> DraftModel | None:
 
 
 def for_router(settings: Settings, served: model.Model, draft: model.Model | None) -> Speculation | None:
-    if not draft:
-        return Speculation(settings.speculate) if settings.speculate else None
+    tokens = _DRAFT_MODEL_TOKENS if draft and settings.speculate is None else settings.speculate
+    if tokens or settings.draft_model:
+        logger.info(f"Guessing up to {tokens} tokens ahead, from {settings.draft_model or 'n-grams'}")
+    if not (tokens and draft):
+        return Speculation(tokens) if tokens else None
     draft_bytes, served_bytes = (_step_bytes(one, served.dtype.itemsize) for one in (draft, served))
     cost = draft_bytes / served_bytes
-    hint = ", which is too much to gain by" * (cost > 0.5)
-    logger.info(f"A step of the draft model reads {cost:.0%} of what one of the served model does{hint}")
+    message = f"A step of the draft model reads {cost:.0%} of what one of the served model does"
+    if cost > _DEAREST_DRAFT:
+        logger.warning(f"{message}, so it will seldom or never be asked; use a smaller one, or drop --draft-model")
+    else:
+        logger.info(message)
     return Speculation(
-        tokens=settings.speculate or _DRAFT_MODEL_TOKENS,
+        tokens=tokens,
         draft_model=settings.draft_model or "",
         draft_cost=cost,
         draft_context=draft.footprint.context,

@@ -55,7 +55,8 @@ def find_family(config: Mapping[str, Any], settings: Settings) -> Family | None:
         "--runtime-adapters": settings.runtime_adapters,
     }
     if flag := next((flag for flag, given in asked.items() if given), None):
-        raise FatalError(f"{model_type!r} runs through the fallback, which does not take {flag}")
+        cause = "--backend transformers is" if model_type in FAMILIES else f"{model_type!r} runs through"
+        raise FatalError(f"{cause} the fallback, which has one shard and no extras; drop {flag}")
     return None
 
 

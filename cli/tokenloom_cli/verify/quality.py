@@ -25,6 +25,8 @@ def read_text(path: Path | None) -> str:
         raise FatalError(f"--text {path} cannot be read as UTF-8 text: {flat(error)}") from None
     if len(text) > _MOST_CHARACTERS:
         raise FatalError(f"--text {path} has over {_MOST_CHARACTERS:,} characters")
+    if len(text.split()) < 2:
+        raise FatalError(f"--text {path} has fewer than two words")
     return text.strip()
 
 
@@ -32,8 +34,6 @@ def passages(stub: pb_grpc.TextGenerationStub, text: str) -> list[list[int]]:
     """Each starts as any prompt does, since some models are lost without their first token."""
     start = list(stub.Tokenize(pb.TokenizeRequest(text="")).token_ids)
     ids = stub.Tokenize(pb.TokenizeRequest(text=text, add_special_tokens=False)).token_ids
-    if len(ids) < 2:
-        raise FatalError("--text has fewer than two tokens")
     size = stub.Info(pb.InfoRequest()).limits.max_prompt_logprobs_tokens - len(start)
     return [start + ids[at : at + size] for at in range(0, len(ids), size)]
 
@@ -52,12 +52,12 @@ def report(served: list[pb.Token], original: list[pb.Token] | None, quantized: b
         return [Check("Perplexity", "an encoder-decoder scores no text")] if quantized else []
     checks = [Check(f"Perplexity on {len(served):,} tokens", f"{_perplexity(served):.3f}")]
     if original is None:
-        return checks + [Check("Cost of quantizing", "needs --unquantized")] * quantized
+        return checks + [Check("Rise in perplexity", "needs --unquantized")] * quantized
     same = statistics.fmean(ours.top[0].id == theirs.top[0].id for ours, theirs in zip(served, original, strict=True))
     return [
         *checks,
         Check("Perplexity, unquantized", f"{_perplexity(original):.3f}"),
-        Check("Cost of quantizing", f"{_perplexity(served) / _perplexity(original) - 1:+.2%}"),
+        Check("Rise in perplexity", f"{_perplexity(served) / _perplexity(original) - 1:+.2%}"),
         Check("Same likeliest token", f"{same:.1%}"),
     ]
 
