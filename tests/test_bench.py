@@ -85,11 +85,15 @@ def test_refusals_are_counted_and_decide_the_exit_status(tiny, tmp_path, flag):
 
 def test_ctrl_c_keeps_the_runs_that_ended(tiny):
     flags = "--workload", "single", "--requests", "1", "--runs", "100000", "--json", "-"
-    command = [LAUNCHER, "bench", "--address", tiny.address, *flags]
+    in_the_background = "sh", "-c", 'trap "" INT; exec "$@"', "sh"
+    command = [*in_the_background, LAUNCHER, "bench", "--address", tiny.address, *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        next(line for line in process.stderr if "run 2 of" in line)
-        process.send_signal(signal.SIGINT)
-        output, log = process.communicate(timeout=PATIENCE)
+        try:
+            next(line for line in process.stderr if "run 2 of" in line)
+            process.send_signal(signal.SIGINT)
+            output, log = process.communicate(timeout=PATIENCE)
+        finally:
+            process.kill()
     report = json.loads(output)
     assert (process.returncode, report["interrupted"], "Traceback" in log) == (130, True, False)
     assert set(figures(report, "failed", "output_tokens")) == {(0, 128)}

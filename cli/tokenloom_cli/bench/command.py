@@ -1,6 +1,7 @@
 """From the flags to the results: every workload, at every load, for every run."""
 
 import secrets
+import signal
 from collections import Counter
 from contextlib import AbstractAsyncContextManager
 from random import Random
@@ -25,6 +26,7 @@ def bench(options: Options) -> Report:
     session = _Session(options)
     outputs.check(options)
     report = session.report
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A script's background jobs start with it ignored.
     try:
         uvloop.run(session.measure())
     except KeyboardInterrupt:
