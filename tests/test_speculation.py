@@ -131,6 +131,14 @@ def test_guesses_that_always_miss_are_seldom_tried():
     assert rows(simulation, draft=False) < 1.05 * 400
 
 
+def test_a_new_sequence_learns_from_the_misses_of_earlier_ones():
+    simulation = run(DRAFTED, miss_every=1, tokens=40)
+    first = simulation.scheduler.guesses
+    simulation.add([9] * 4, 40)
+    simulation.drain()
+    assert simulation.scheduler.guesses - first < first
+
+
 def test_a_full_batch_gets_no_guesses():
     assert run(DRAFTED, streams=16, tokens=40).scheduler.guesses == 0
 

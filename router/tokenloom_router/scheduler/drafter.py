@@ -6,15 +6,18 @@ A guess stands only if it is the very token that is drawn at its position, so no
 from tokenloom_common.config import BLOCK_TOKENS, Speculation
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.scheduler.batch import Batch
+from tokenloom_router.scheduler.record import Record, best_length
 from tokenloom_router.scheduler.sequence import Sequence
 
 # Computing this many rows takes about as long as reading the weights once. In a smaller step, more rows are cheap.
 _CHEAP_ROWS = 16
+_FIRST_CHANCE = 0.7
 
 
 class Drafter:
     def __init__(self, speculation: Speculation) -> None:
         self._speculation = speculation
+        self._record = Record()  # Of all sequences.
         self._chosen: list[Sequence] | None = None  # None until they are chosen for the next step.
         self._drafting_rows = 0  # What the draft model may still compute before that step.
 
@@ -64,6 +67,10 @@ class Drafter:
                 rows -= len(guesses)
         self.reset()
 
+    def count(self, sequence: Sequence, guesses: int, standing: int) -> None:
+        for record in self._record, sequence.draft.record:
+            record.add(guesses, standing)
+
     def reset(self) -> None:
         for sequence in self._chosen or ():
             sequence.draft.clear(len(sequence.tokens) - 1)
@@ -85,10 +92,13 @@ class Drafter:
         most = min(speculation.tokens, left - 1)
         if speculation.draft_model:
             most = min(most, speculation.draft_context - length)
+        # A draft model fares much alike on every sequence. N-grams depend on whether this very one repeats itself.
+        prior = self._record.chance(_FIRST_CHANCE) if speculation.draft_model else _FIRST_CHANCE
+        wanted, saving = best_length(draft.record.chance(prior), cost, most)
+        if wanted and speculation.draft_model:
+            # It must first read what it has missed. Every running stream waits for that, and only this one gains.
             batch.find_drafted(sequence)
-            # The draft model must first read what it has missed, which has to pay for itself in what is left.
-            if (length - draft.computed) * speculation.draft_cost / _CHEAP_ROWS > left / 4:
+            if (length - draft.computed) * speculation.draft_cost / _CHEAP_ROWS * len(batch.running) > left * saving:
                 return False
-        wanted = draft.best_length(cost, most)
         draft.wanted = wanted if wanted and batch.reserve(sequence, length + wanted) else 0
         return draft.wanted > 0

@@ -173,7 +173,7 @@ class Scheduler:
         if self._drafter and outcome.sampled:
             self.guesses += len(span.guesses)
             self.standing_guesses += len(outcome.sampled) - 1
-            sequence.draft.record(len(span.guesses), len(outcome.sampled) - 1)
+            self._drafter.count(sequence, len(span.guesses), len(outcome.sampled) - 1)
             self._batch.count_computed(sequence, len(sequence.tokens) - 1)
         if ended:
             self.release(sequence)
