@@ -8,7 +8,7 @@ BUF := npx --yes @bufbuild/buf@1.66.0
 # Without cached bytecode, each of the tests' hundreds of servers would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test test-all bench chaos overload soak lint stubs check-proto proto-baseline check-install check-deploy
+.PHONY: install serve test test-all kernel-check gpu-check bench feed chaos overload soak lint stubs check-proto proto-baseline check-install check-deploy
 
 install: .venv/.installed
 
@@ -29,13 +29,21 @@ build/clients/.installed: tests/clients/requirements.txt $(wildcard client/token
 	touch $@
 
 # Two workers share the cores, and torch's idle threads would spin on them.
-test test-all: export OMP_WAIT_POLICY := PASSIVE
-test: SELECTION := -m 'not extended'
+test test-all kernel-check: export OMP_WAIT_POLICY := PASSIVE
+test kernel-check: SELECTION := -m 'not extended'
 test test-all: install build/clients/.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/test_deploy.py $(SELECTION) $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --ignore tests/test_deploy.py --ignore tests/gpu $(SELECTION) $(ARGS)
+
+# The triton backend without a GPU. ARGS="-m ''" adds the extended tests.
+kernel-check: install
+	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses 2 tests/gpu $(SELECTION) $(ARGS)
+
+# The same on a GPU, and then its benchmarks. It installs nothing, and takes the packages that $(PYTHON) has.
+gpu-check:
+	cd tests && $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) -m drills.gpu_check $(ARGS)
 
 # Long checks of a running server. Run each with nothing else on the machine.
-bench chaos overload soak: install
+bench feed chaos overload soak: install
 	cd tests && ../$(BIN)/python -m drills.$@ $(ARGS)
 
 lint: install

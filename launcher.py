@@ -63,8 +63,15 @@ KernelPathOption = Annotated[
     ),
 ]
 BackendOption = Annotated[
-    Backend,
-    typer.Option(envvar="TOKENLOOM_BACKEND", help="'torch' is the slow reference, and 'transformers' the fallback."),
+    Backend | None,
+    typer.Option(
+        envvar="TOKENLOOM_BACKEND",
+        help="'torch' is the slow reference, and 'transformers' the fallback.",
+        show_default="native on a CPU, triton on CUDA",
+    ),
+]
+DeviceOption = Annotated[
+    Device, typer.Option(envvar="DEVICE", help="'auto' takes CUDA if it is there, or else the CPU.")
 ]
 TrustRemoteCode = Annotated[
     bool,
@@ -99,7 +106,7 @@ def serve(
     num_shard: Annotated[
         int, _count("NUM_SHARD", "Shard processes to split the model over.", most=256)
     ] = Settings.num_shard,
-    device: Annotated[Device, typer.Option(envvar="DEVICE", help="Where the model runs.")] = Settings.device,
+    device: DeviceOption = Settings.device,
     dtype: DtypeOption = None,
     quantize: QuantizeOption = None,
     speculate: Annotated[
@@ -184,6 +191,20 @@ def serve(
             envvar="TOKENLOOM_SHARED_MEMORY", help="Shards exchange through shared memory, or else through gloo."
         ),
     ] = Settings.shared_memory,
+    cuda_memory_fraction: Annotated[
+        float,
+        typer.Option(envvar="CUDA_MEMORY_FRACTION", help="The share of each GPU's memory to take.", metavar="SHARE"),
+    ] = Settings.cuda_memory_fraction,
+    cuda_graphs: Annotated[
+        str, _text("CUDA_GRAPHS", "N,...", "The numbers of tokens in a step that get a CUDA graph; 0 for none.")
+    ] = ",".join(map(str, Settings.cuda_graphs)),
+    steps_in_flight: Annotated[
+        int, _count("TOKENLOOM_STEPS_IN_FLIGHT", "With 2, a GPU has its next step before it ends the last.", most=2)
+    ] = Settings.steps_in_flight,
+    cpu_embedding: Annotated[
+        bool,
+        typer.Option("--cpu-embedding", envvar="TOKENLOOM_CPU_EMBEDDING", help="Keep the embedding in host memory."),
+    ] = False,
     startup_timeout: Annotated[
         float, _seconds("TOKENLOOM_STARTUP_TIMEOUT", "For each phase of the start but the download.")
     ] = Settings.startup_timeout,
@@ -252,6 +273,7 @@ def serve(
         flags["lora_adapters"] = settings.adapters(lora_adapters or [os.environ.get("LORA_ADAPTERS", "")])
         flags["served_model_name"] = settings.listed(served_model_name or [os.environ.get("SERVED_MODEL_NAME", "")])
         flags["cors_allow_origin"] = settings.origins(cors_allow_origin)
+        flags["cuda_graphs"] = settings.graph_sizes(cuda_graphs)
         flags["hostname"] = settings.hostname(hostname, os.environ.get("HOSTNAME"))
         serve(Settings(**flags))
 
@@ -277,6 +299,7 @@ def verify(
     revision: Revision = None,
     dtype: DtypeOption = None,
     quantize: QuantizeOption = None,
+    device: DeviceOption = Settings.device,
     kernel_path: KernelPathOption = None,
     backend: BackendOption = Settings.backend,
     trust_remote_code: TrustRemoteCode = False,

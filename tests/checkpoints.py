@@ -57,11 +57,12 @@ CHAT_TEMPLATE = (
 )
 
 
-def sentencepiece_tokenizer():
-    """Shaped like Llama 2's: a space marker, bytes for what has no token, and BOS before a text."""
+def sentencepiece_tokenizer(size=0):
+    """Like Llama 2's: a space marker, bytes for what has no token, and BOS first. Made-up words fill it to `size`."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *string.ascii_letters]
     merges = [("▁", letter) for letter in string.ascii_lowercase]
-    vocabulary = {piece: id for id, piece in enumerate(pieces + ["".join(pair) for pair in merges])}
+    pieces += map("".join, merges)
+    vocabulary = {piece: id for id, piece in enumerate(pieces + [f"▁w{id}" for id in range(len(pieces), size)])}
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
     tokenizer.add_special_tokens(pieces[:3])
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -10,6 +11,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+os.environ["DEVICE"] = "cpu"  # Also on a machine with a GPU. The tests in gpu/ ask for that.
 
 
 @pytest.fixture(scope="session")

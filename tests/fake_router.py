@@ -23,7 +23,7 @@ ENDLESS = 100_000
 class Router:
     def __init__(self, places, max_connection_age):
         self.shard, self.scheduler = fake_shard.FakeShard(), Scheduler(ENDLESS // 16, 64, places)
-        self.steps = 0
+        self.steps, self._sent = 0, []
         self.unpaused = asyncio.Event()
         self.unpaused.set()
         self.listeners = Listeners(Listen("127.0.0.1", 0, 0, 1 << 20, max_connection_age), set_loaded=None)
@@ -34,11 +34,14 @@ class Router:
         deployment = Deployment("fake", "", "fake", "float32", "cpu", 1, "native", "", False, "", "", limits, text)
         self.service = Service(deployment, self.engine, Adapters(self.engine.residency, launcher=None))
 
-    async def run_step(self, step):
+    async def send(self, step):
+        self._sent.append(step)
+
+    async def receive(self):
         await asyncio.sleep(0.001)
         await self.unpaused.wait()
         self.steps += 1
-        return self.shard.run(step)
+        return self.shard.run(self._sent.pop(0))
 
     def stub(self, *options):
         return pb_grpc.TextGenerationStub(grpc.aio.insecure_channel(self.listeners.bound.grpc_address, options))
@@ -55,7 +58,7 @@ async def running(places=256, max_connection_age=600):
     router = Router(places, max_connection_age)
     await router.listeners.open()
     router.listeners.gate.open(router.service)
-    loop = asyncio.create_task(router.engine.run(router.run_step))
+    loop = asyncio.create_task(router.engine.run(router))
     try:
         async with asyncio.timeout(PATIENCE):
             yield router

@@ -36,7 +36,7 @@ class FakeShard:
         self.window = window or sys.maxsize
         self.slots = {}
         self.caches = self.slots, {}
-        self.sequences = {}
+        self.sequences, self.latest = {}, {}
 
     def run(self, step):
         self.slots = self.caches[step.draft]
@@ -44,14 +44,16 @@ class FakeShard:
             del self.sequences[id]
         for admit in step.admit:
             assert admit.sequence not in self.sequences
-            self.sequences[admit.sequence] = admit, []
+            assert admit.slot not in {other.slot for other, _ in self.sequences.values()}
+            assert admit.slot <= max(len(self.sequences), *self.latest, 0)
+            self.sequences[admit.sequence], self.latest[admit.slot] = (admit, []), None
             if admit.encode:
                 self._write(admit, admit.source_blocks, admit.source, 0)
         for span in step.spans:
             assert span.tokens
             admit, blocks = self.sequences[span.sequence]
             blocks.extend(span.new_blocks)
-            self._write(admit, blocks, span.tokens, span.start)
+            self._write(admit, blocks, [self.latest[admit.slot]] if span.carried else span.tokens, span.start)
         return wire.Result(spans=[self._answer(span, step.draft) for span in step.spans])
 
     def misses_at(self, position):
@@ -79,6 +81,7 @@ class FakeShard:
             id = next_token(context(position), admit.choice)
             id += draft and self.misses_at(position)
             result.sampled.add(id=id, text=f"{id} ")
+            self.latest[admit.slot] = id
             if id != guess:
                 break
         return result

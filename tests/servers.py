@@ -21,7 +21,7 @@ from tokenloom.v1 import admin_pb2, admin_pb2_grpc
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 
-LAUNCHER = str(Path(sys.executable).with_name("launcher"))
+LAUNCHER = os.environ.get("TESTED_LAUNCHER") or str(Path(sys.executable).with_name("launcher"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 # Generous, because a deadline here only turns a hang into a failure.

@@ -9,12 +9,15 @@ from tokenloom_router.scheduler.sequence import Finish, Sequence
 
 
 class Simulation:
-    def __init__(self, blocks, budget, window=None, paged=True, streams=128, speculation=None, miss_every=0, depth=0):
+    def __init__(
+        self, blocks, budget, window=None, paged=True, streams=128, speculation=None, miss_every=0, depth=0, ahead=False
+    ):
         self.scheduler = Scheduler(blocks, budget, streams, window, paged, speculation, depth)
         self.budget, self.rows, self.window, self.paged = budget, budget + streams, window, paged
         self.shard = fake_shard.FakeShard(window, miss_every)
         self.sequences, self.open, self.steps = [], {}, []
-        self.crashed = False
+        self.crashed, self.ahead = False, ahead
+        self.in_flight = []
         self._ids = itertools.count(1)
 
     def add(self, prompt, max_new_tokens, **fields):
@@ -33,23 +36,34 @@ class Simulation:
     def crash(self, step, out_of_memory=False):
         """Returns the sequences that were blamed."""
         self.shard, self.crashed = fake_shard.FakeShard(self.window, self.shard.miss_every), True
-        return [self.open.pop(sequence.id) for sequence, _ in self.scheduler.restart(step, out_of_memory)]
+        self.in_flight, steps = [], self.in_flight or [step]
+        return [self.open.pop(sequence.id) for sequence, _ in self.scheduler.restart(steps, out_of_memory)]
 
     def step(self, cancel_meanwhile=None):
-        self.finish(self.scheduler.plan(), cancel_meanwhile)
+        self.finish(self.plan(), cancel_meanwhile)
 
-    def finish(self, step, cancel_meanwhile=None):
+    def plan(self):
+        """Returns the oldest step in flight. As in the engine, another may be planned behind it."""
+        if not self.in_flight:
+            self._plan()
+        if self.ahead and self.in_flight[0].spans and self.scheduler.can_plan_ahead:
+            self._plan()
+        return self.in_flight[0]
+
+    def _plan(self):
+        self.in_flight.append(step := self.scheduler.plan())
         self.steps.append(step)
         planned = {span.sequence for span in step.spans}
         assert planned <= self.open.keys(), "an ended sequence is still computed"
         assert len(planned) == len(step.spans)
-        assert planned or not self.open, "nothing moves"
+        behind = len(self.in_flight) > 1  # Then the oldest may be waiting for its last answer.
+        assert planned or not self.open or behind, "nothing moves"
         if step.draft:
             assert sum(len(span.tokens) for span in step.spans) <= self.rows
-            self._finish_draft(step, cancel_meanwhile)
             return
         if len({(one.request.tenant, one.request.priority) for one in self.sequences}) == 1 and not self.crashed:
-            assert not self.open or min(self.open) in planned, "the oldest is held up"
+            oldest = self.open.get(min(self.open, default=0))
+            assert not oldest or oldest.id in planned or (behind and not oldest.remaining), "the oldest is held up"
             assert min(self.open, default=0) not in step.drop or min(self.open) in {a.sequence for a in step.admit}
         if self.paged:
             assert sum(len(span.tokens) for span in step.spans) <= self.rows
@@ -60,6 +74,12 @@ class Simulation:
             assert whole <= {(span.sequence, span.start, len(span.tokens)) for span in step.spans}
         # The encoder's buffers hold the budget and one more source.
         assert sum([len(admit.source) for admit in step.admit if admit.encode][:-1]) < self.budget
+
+    def finish(self, step, cancel_meanwhile=None):
+        assert step is self.in_flight.pop(0)
+        if step.draft:
+            self._finish_draft(step, cancel_meanwhile)
+            return
         if cancel_meanwhile is not None:
             self.cancel(cancel_meanwhile)
         for sequence, update in self.scheduler.commit(step, self.shard.run(step)):
@@ -85,7 +105,7 @@ class Simulation:
 
     def drain(self):
         for _ in range(20_000):
-            if self.scheduler.idle:
+            if self.scheduler.idle and not self.in_flight:
                 break
             self.step()
         assert not self.open

@@ -6,19 +6,17 @@ import random
 import pytest
 import torch
 
+from operations import REFERENCE, buffer, codes, distance_bias, head_norm, linear, mixture
 from tokenloom_common.config import BLOCK_TOKENS
-from tokenloom_server.exchange import Exchange
-from tokenloom_server.models.description import Experts
-from tokenloom_server.ops.interface import BIAS_MARGIN, GROUP, Attention, Norm, Quantized, Span
+from tokenloom_server.ops.interface import GROUP, Attention, Norm, Span
 from tokenloom_server.ops.kernel_paths import supported_paths
 from tokenloom_server.ops.native import NativeBackend
-from tokenloom_server.ops.reference import TorchBackend, dequantize
+from tokenloom_server.ops.reference import dequantize
 
 pytestmark = [
     pytest.mark.parametrize("path", supported_paths()),
     pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str),
 ]
-REFERENCE = TorchBackend(torch.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -28,27 +26,6 @@ def seeded():
 
 def native(path, dtype, threads=2):
     return NativeBackend(path, dtype, threads, spin=False)
-
-
-def buffer(backend, values, dtype):
-    return Exchange(backend).buffer(*values.shape, dtype).copy_(values)
-
-
-def linear(backend, x, weight, bias=None, gated=False, activation=None, onto=None, out_dtype=torch.float32, lora=()):
-    """`lora` has each row's pair of factors, or None."""
-    shape = len(x), len(weight.codes if isinstance(weight, Quantized) else weight) // (1 + gated)
-    out = buffer(backend, torch.zeros(shape) if onto is None else onto, out_dtype)
-    program, matrix = (
-        backend.program(),
-        backend.matrix(weight if isinstance(weight, Quantized) else weight.to(backend.dtype), bias, gated),
-    )
-    program.linear(buffer(backend, x, backend.operand_dtype), matrix, out, activation, onto is not None)
-    adapters = {id(factors): factors for factors in lora if factors}
-    numbers = {key: number for number, key in enumerate(adapters, 1)}
-    for key, factors in adapters.items():
-        backend.adapt(matrix, numbers[key], *(factor.to(backend.dtype) for factor in factors))
-    program.run([0] * len(x), [Span(0, 1, [0], adapter=numbers.get(id(factors), 0)) for factors in lora])
-    return out.clone()
 
 
 @pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "relu"])
@@ -90,13 +67,6 @@ def test_adapters_match_torch_and_keep_their_bits_in_any_batch_and_split(path, d
         factors = lora[row] and (lora[row][0], lora[row][1][columns])
         alone = linear(native(path, dtype, threads=1), x[row : row + 1], weight[columns], lora=[factors], **options)
         assert alone.equal(whole[row : row + 1, 7:72])
-
-
-def codes(outputs, inputs, bits, order=None):
-    groups = -(-(inputs if order is None else len(order)) // GROUP)
-    values, zeros = (torch.randint(2**bits, (outputs, width), dtype=torch.uint8) for width in (groups * GROUP, groups))
-    values[0], zeros[0], values[1], zeros[1] = 2**bits - 1, 0, 0, 2**bits - 1  # The sums nearest to overflowing.
-    return Quantized(values, (torch.randn(outputs, groups) / 2**bits).half(), zeros, bits, inputs, order)
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -217,15 +187,6 @@ def test_attention_matches_torch_and_keeps_its_bits_in_any_chunks(path, dtype, s
         assert attend(native(path, dtype, threads=1), qkv, shape, chunk).equal(whole)
 
 
-def head_norm(seed):
-    return Norm(1 + torch.randn(22, generator=torch.Generator().manual_seed(seed)) / 9, None, 1e-3, centered=False)
-
-
-def distance_bias():
-    inner = torch.randn(3, 81, generator=torch.Generator().manual_seed(3))
-    return torch.nn.functional.pad(inner, (BIAS_MARGIN, BIAS_MARGIN), mode="replicate")
-
-
 @pytest.mark.parametrize(
     "options",
     [
@@ -246,20 +207,6 @@ def test_attentions_options(path, dtype, options):
     torch.testing.assert_close(whole, attend(REFERENCE, qkv, shape, 100, **options), atol=tolerance, rtol=0)
     for chunk in 1, 7:
         assert attend(native(path, dtype, threads=1), qkv, shape, chunk, **options).equal(whole)
-
-
-def mixture(backend, x, logits, weights, normalize):
-    experts = Experts(len(weights), 3, 0, normalize)
-    spread = buffer(backend, x.repeat(3, 1), backend.operand_dtype)
-    slots, out = (buffer(backend, torch.ones(len(x) * count, weights.shape[1]), torch.float32) for count in (3, 1))
-    program = backend.program()
-    routing = program.route(
-        buffer(backend, logits, torch.float32), buffer(backend, x, backend.operand_dtype), experts, spread
-    )
-    program.expert_linear(spread, [backend.matrix(weight.to(backend.dtype)) for weight in weights], routing, slots)
-    program.merge(slots, routing, out)
-    program.run([0] * len(x))
-    return out
 
 
 @pytest.mark.parametrize("normalize", [False, True])

@@ -105,7 +105,7 @@ def crash_at(simulation, guilty, position):
     """Runs until `guilty` is blamed. Returns how many sequences each crashed step had."""
     sizes = []
     while guilty.id in simulation.open:
-        step = simulation.scheduler.plan()
+        step = simulation.plan()
         if any(span.sequence == guilty.id and span.start + len(span.tokens) > position for span in step.spans):
             sizes.append(len(step.spans))
             assert simulation.crash(step) in ([], [guilty])
@@ -130,7 +130,7 @@ def test_crashes_at_different_positions_blame_no_one():
     simulation = Simulation(40, 32)
     (only,) = simulation.add([1] * 5, 20)
     for _ in range(10):
-        assert not simulation.crash(simulation.scheduler.plan())
+        assert not simulation.crash(simulation.plan())
         simulation.step()
     simulation.drain()
     assert only.generated == 20
@@ -141,7 +141,7 @@ def test_steps_shrink_until_they_fit_and_a_lone_token_that_does_not_is_blamed():
     (only,) = simulation.add([1] * 40, 2)
     rows = []
     while only.id in simulation.open:
-        step = simulation.scheduler.plan()
+        step = simulation.plan()
         rows.append(len(step.spans[0].tokens))
         simulation.crash(step, out_of_memory=True)
     assert rows == [40, 20, 10, 5, 2, 1, 1]
@@ -150,7 +150,7 @@ def test_steps_shrink_until_they_fit_and_a_lone_token_that_does_not_is_blamed():
 
 def test_steps_grow_again_and_more_slowly_when_that_fails():
     def steps_until_grown():
-        simulation.crash(simulation.scheduler.plan(), out_of_memory=True)
+        simulation.crash(simulation.plan(), out_of_memory=True)
         rows, before = simulation.scheduler.step_rows, len(simulation.steps)
         while simulation.scheduler.step_rows == rows:
             simulation.step()

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from simulation import Simulation
 from tokenloom_common.config import BLOCK_TOKENS, Adapter, Speculation
+from tokenloom_common.decoding import Decoding
 from tokenloom_router.errors import GenerationError
 from tokenloom_router.request import LoadedAdapter, Request
 from tokenloom_router.scheduler.sequence import Sequence
@@ -47,17 +48,28 @@ moves = st.one_of(
     window=st.none() | st.integers(1, 40),
     paged=st.sampled_from([True, True, True, False]),
     streams=st.integers(1, 12),
-    speculation=st.sampled_from([None, Speculation(3), Speculation(20), Speculation(5, "draft", 0.1, 70)]),
+    speculation=st.sampled_from(
+        [None, Speculation(3), Speculation(20), Speculation(3, cheap_rows=3), Speculation(5, "draft", 0.1, 70)]
+    ),
     miss_every=st.sampled_from([0, 0, 3]),
     depth=st.sampled_from([0, 10]),
     alike=st.booleans(),
+    ahead=st.booleans(),
     script=st.lists(moves, min_size=5, max_size=40),
 )
 def test_output_is_the_undisturbed_one_whatever_happens_around_it(
-    blocks, budget, window, paged, streams, speculation, miss_every, depth, alike, script
+    blocks, budget, window, paged, streams, speculation, miss_every, depth, alike, ahead, script
 ):
     simulation = Simulation(
-        blocks, budget, window, paged, streams, speculation if paged else None, miss_every, depth * paged
+        blocks,
+        budget,
+        window,
+        paged,
+        streams,
+        speculation if paged else None,
+        miss_every,
+        depth * paged,
+        ahead and paged,
     )
     plain = {"tenant": "a", "priority": 0} if alike else {}
     plain |= {"source": []} if speculation and speculation.draft_model else {}
@@ -65,7 +77,7 @@ def test_output_is_the_undisturbed_one_whatever_happens_around_it(
         if move == "add":
             simulation.add(**value | plain)
         elif move == "crash":
-            step = simulation.scheduler.plan()
+            step = simulation.plan()
             for blamed in simulation.crash(step, out_of_memory=value < 3):
                 assert [span.sequence for span in step.spans] == [blamed.id]
         elif move == "run":
@@ -157,13 +169,33 @@ def test_streams_keep_decoding_while_a_long_prompt_is_computed():
     assert (stream.generated, long.computed) == (11, 160)
 
 
+def test_planning_ahead_keeps_two_steps_in_flight_and_wastes_no_row():
+    simulation = Simulation(100, 500, ahead=True)
+    (first,) = simulation.add([1] * 20, 45)
+    simulation.drain()
+    assert [span.carried for step in simulation.steps for span in step.spans] == [False] + [True] * 44
+    (second,) = simulation.add(first.tokens, 1)
+    simulation.drain()
+    assert second.cached_tokens == 64, "blocks that end in a carried token are shared too"
+
+
+def test_no_step_is_planned_ahead_of_a_token_that_a_ban_depends_on():
+    simulation = Simulation(100, 16, ahead=True)
+    simulation.add([1] * 40, 9, decoding=Decoding(bad_words=[[98, 99]]))
+    simulation.add([2], 20)
+    simulation.drain()
+    carried = [span.sequence for step in simulation.steps for span in step.spans if span.carried]
+    assert set(carried) == {2}
+    assert len(simulation.steps) <= 3 + 20 + 1, "no sequence sat out a step"
+
+
 def test_an_error_ends_its_own_sequence_only():
     simulation = Simulation(10, 100)
     (bad,), (good,) = simulation.add([1], 5), simulation.add([2], 5)
-    step = simulation.scheduler.plan()
+    step = simulation.plan()
     result = simulation.shard.run(step)
     result.spans[0].error = "not finite"
-    events = dict(simulation.scheduler.commit(step, result))
+    events = dict(simulation.scheduler.commit(simulation.in_flight.pop(), result))
     assert isinstance(events[bad], GenerationError)
     del simulation.open[bad.id]
     simulation.drain()

@@ -156,7 +156,7 @@ def test_a_crash_that_only_guessing_causes_happens_once(speculation):
     simulation, crashes = Simulation(100, 512, speculation=speculation), 0
     (sequence,) = simulation.add([1] * 8, 100)
     while simulation.open:
-        step = simulation.scheduler.plan()
+        step = simulation.plan()
         if step.draft or any(span.guesses for span in step.spans):
             crashes += 1
             simulation.crash(step)

@@ -12,11 +12,11 @@ from loguru import logger
 
 from tokenloom_cli import checkpoint, hub, peft_format
 from tokenloom_cli.model import Model
-from tokenloom_cli.settings import Settings
+from tokenloom_cli.settings import Backend, Settings
 from tokenloom_cli.sizing import Sizing
 from tokenloom_common.config import ANY_MODEL, Adapter, AdapterAnswer, DiscardAdapter, PrepareAdapter
 from tokenloom_common.errors import FatalError, one_line
-from tokenloom_server.config import ADAPTER_PLAN, ADAPTER_TENSORS
+from tokenloom_server.config import ADAPTER_PLAN, ADAPTER_TENSORS, MOST_ADAPTERS
 from tokenloom_server.models.description import Description
 
 _MAX_NAME = 256
@@ -95,6 +95,8 @@ class AdapterStore:
         return adapter
 
     def _check_room(self, size: int) -> None:
+        if self._settings.backend is Backend.triton and len(self._bytes) >= MOST_ADAPTERS:
+            raise FatalError(f"the triton backend holds at most {MOST_ADAPTERS:,} adapters; unload one")
         left = self._size.spare_bytes - sum(self._bytes.copy().values())
         if size > left:
             raise FatalError(

@@ -7,7 +7,7 @@ from dataclasses import replace
 from loguru import logger
 
 from tokenloom_cli import checkpoint, hub, model
-from tokenloom_cli.settings import Backend, GenerationConfig, Quantize, Settings
+from tokenloom_cli.settings import Backend, Device, GenerationConfig, Quantize, Settings
 from tokenloom_common.config import Speculation
 from tokenloom_common.errors import FatalError
 from tokenloom_server.config import DraftModel
@@ -16,6 +16,8 @@ from tokenloom_server.models.families import FAMILIES
 
 _DRAFT_MODEL_TOKENS = 8
 _DEAREST_DRAFT = 0.5
+# Computing this many rows takes about as long as reading the weights once: on a CPU, and by a GPU's data sheet.
+_CHEAP_ROWS, _CHEAP_GPU_ROWS = 16, 64
 
 
 def read_draft(settings: Settings, served: model.Model) -> model.Model | None:
@@ -40,11 +42,13 @@ def _read(settings: Settings, source: str) -> model.Model:
     config = checkpoint.read_config(folder)
     if config.get("model_type") not in FAMILIES:
         raise FatalError(f"{source} is of no built-in family, but {config.get('model_type')!r}")
-    # Its errors cost a few guesses and change no output, so it is always quantized.
+    # Its errors cost a few guesses and change no output, so it is quantized wherever that is known to be faster.
     quantize = Quantize.int4 if settings.quantize is Quantize.int4 else Quantize.int8
     own = replace(
         settings,
-        quantize=None if config.get("quantization_config") or settings.backend is Backend.torch else quantize,
+        quantize=None
+        if config.get("quantization_config") or settings.backend not in (None, Backend.native)
+        else quantize,
         max_total_tokens=None,
         chat_template=None,
         generation_config=GenerationConfig.none,
@@ -63,8 +67,9 @@ def for_router(settings: Settings, served: model.Model, draft: model.Model | Non
     tokens = _DRAFT_MODEL_TOKENS if draft and settings.speculate is None else settings.speculate
     if tokens or settings.draft_model:
         logger.info(f"Guessing up to {tokens} tokens ahead, from {settings.draft_model or 'n-grams'}")
+    cheap_rows = _CHEAP_GPU_ROWS if settings.device is Device.cuda else _CHEAP_ROWS
     if not (tokens and draft):
-        return Speculation(tokens) if tokens else None
+        return Speculation(tokens, cheap_rows=cheap_rows) if tokens else None
     draft_bytes, served_bytes = (_step_bytes(one, served.dtype.itemsize) for one in (draft, served))
     cost = draft_bytes / served_bytes
     message = f"A step of the draft model reads {cost:.0%} of what one of the served model does"
@@ -76,6 +81,7 @@ def for_router(settings: Settings, served: model.Model, draft: model.Model | Non
         tokens=tokens,
         draft_model=settings.draft_model or "",
         draft_cost=cost,
+        cheap_rows=cheap_rows,
         draft_context=draft.footprint.context,
         draft_shape=hashlib.sha256(repr(_description(draft).architecture).encode()).hexdigest()[:16],
     )

@@ -34,10 +34,13 @@ class Footprint:
         return replace(self, **{name: getattr(self, name) + getattr(draft, name) for name in sizes})
 
 
-def of_description(description: Description, dtype: Dtype, shards: int) -> Footprint:
+def of_description(description: Description, dtype: Dtype, shards: int, cpu_embedding: bool = False) -> Footprint:
     model, encoder = description.architecture, description.architecture.encoder
     # Several shards keep a tied table twice, and loading holds one more matrix for a moment.
-    weights = description.weight_bytes(dtype.itemsize) + 2 * model.vocab_size * model.hidden * dtype.itemsize
+    weights = (
+        description.weight_bytes(dtype.itemsize)
+        + (2 - cpu_embedding) * model.vocab_size * model.hidden * dtype.itemsize
+    )
     # Each rotary table, and as much as five more while one is being made.
     position = (len({layer.rotary for layer in model.layers}) + 5) * model.head_dim
     cached = len(model.layers) * _cached_values(model, shards)

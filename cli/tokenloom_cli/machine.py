@@ -2,9 +2,12 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+import psutil
 
 
 @dataclass(frozen=True)
@@ -14,6 +17,8 @@ class Machine:
 
 
 def inspect(root: Path = Path("/"), visible_cores: int | None = None) -> Machine:
+    if sys.platform != "linux":  # For --device mps.
+        return Machine(psutil.cpu_count() or 1, psutil.virtual_memory().available)
     cores = [visible_cores or len(os.sched_getaffinity(0))]
     memory = [int(size) * 1024 for size in re.findall(r"MemAvailable: +(\d+)", (root / "proc/meminfo").read_text())]
     for group in _control_groups(root):
@@ -26,6 +31,8 @@ def inspect(root: Path = Path("/"), visible_cores: int | None = None) -> Machine
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for want of memory."""
+    if sys.platform != "linux":
+        return 0
     return sum(map(int, re.findall(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE)))
 
 

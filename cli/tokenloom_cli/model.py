@@ -64,7 +64,7 @@ def _described(folder: Path, raw: dict[str, Any], family: Family, settings: Sett
         files={name: tensor.file for name, tensor in used.items()},
         dtype=dtype,
         text=text_setup.load(folder, config, architecture.vocab_size, bool(architecture.encoder), settings),
-        footprint=footprint.of_description(description, dtype, settings.num_shard),
+        footprint=footprint.of_description(description, dtype, settings.num_shard, settings.cpu_embedding),
     )
 
 

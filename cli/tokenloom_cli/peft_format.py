@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from tokenloom_common.errors import FatalError
-from tokenloom_server.config import AdapterPlan, Factors
+from tokenloom_server.config import MOST_RANK, AdapterPlan, Factors
 from tokenloom_server.models.description import Description, Shape
 
 CONFIG = "adapter_config.json"
-MAX_RANK = 512
 
 _LORA_TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_[AB]\.weight")
 _EMBEDDINGS = "prompt_embeddings"
@@ -68,8 +67,8 @@ def _lora(config: Mapping[str, Any], stored: Mapping[str, Shape], model: Descrip
         weight, outputs, inputs = weights[bare(f"{module}.weight")]
         rank = _for_module(config, "r", "rank_pattern", module)
         alpha = _for_module(config, "lora_alpha", "alpha_pattern", module)
-        if not 1 <= rank <= MAX_RANK:
-            raise FatalError(f"{CONFIG} gives {module} the rank {rank}, which must be from 1 to {MAX_RANK}")
+        if not 1 <= rank <= MOST_RANK:
+            raise FatalError(f"{CONFIG} gives {module} the rank {rank}, which must be from 1 to {MOST_RANK}")
         down, up = (f"base_model.model.{module}.lora_{side}.weight" for side in "AB")
         _expect(stored, down, (rank, inputs))
         _expect(stored, up, (outputs, rank))

@@ -35,7 +35,7 @@ class Ranks:
         self._shared_memory = shared_memory
         self._report = report
         self._children: list[Child] = []
-        self._addresses: dict[Child, str] = {}
+        self._ready: dict[Child, ShardReady] = {}
         self._start = 0
         self._has_served = False
         # The count is the whole machine's, so only a rise within the last checks says anything about a rank.
@@ -88,7 +88,7 @@ class Ranks:
             child.process.kill()
         for child in self._children:
             child.end()
-        self._children, self._addresses = [], {}
+        self._children, self._ready = [], {}
 
     def _load(self, order: wire.Order) -> None:
         for path, identity in self._files.items():
@@ -112,15 +112,17 @@ class Ranks:
                 failures[child] = error
                 continue
             assert isinstance(message, ShardReady)
-            self._addresses[child] = message.address
-            if len(self._addresses) == len(self._children):
+            self._ready[child] = message
+            if len(self._ready) == len(self._children):
                 self._has_served = True
-                self._report(wire.Report(start=self._start, addresses=map(self._addresses.__getitem__, self._children)))
+                addresses = [self._ready[one].address for one in self._children]
+                blocks = min(one.blocks for one in self._ready.values())
+                self._report(wire.Report(start=self._start, addresses=addresses, blocks=blocks))
         return failures
 
     def _stuck(self) -> dict[Child, FatalError]:
         """Until they are all up, the router cannot ping them."""
-        late = [child for child in self._children if child not in self._addresses] if self._start else []
+        late = [child for child in self._children if child not in self._ready] if self._start else []
         for child in self._children if late and self._has_served else ():
             if psutil.Process(child.process.pid).status() == psutil.STATUS_STOPPED:
                 return {child: FatalError(f"{child.name} was stopped while it started")}

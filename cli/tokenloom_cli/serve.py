@@ -6,22 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
-from importlib.metadata import version
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from loguru import logger
 
-from tokenloom_cli import checkpoint, drafting, hub, machine, model, sizing, support
+from tokenloom_cli import checkpoint, devices, drafting, hub, machine, model, sizing, support
 from tokenloom_cli.adapters import AdapterStore
-from tokenloom_cli.settings import Backend, Dtype, KernelPath, Settings
+from tokenloom_cli.settings import Backend, Device, Dtype, KernelPath, Settings
 from tokenloom_cli.supervisor import Supervisor, supervise
+from tokenloom_common import VERSION
 from tokenloom_common.config import Bound, Credentials, Deployment, Listen
 from tokenloom_common.errors import FatalError
 from tokenloom_common.wire import host_pb2 as wire
-from tokenloom_server.config import NUMERICS_VERSION, Fallback, ShardConfig
-from tokenloom_server.ops.kernel_paths import supported_paths
+from tokenloom_server.config import NUMERICS_VERSION, Fallback, ShardConfig, TritonSetup
 
 if TYPE_CHECKING:
     from loguru import Logger
@@ -56,7 +55,8 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
 
     Leaving the block stops it, and so does a signal, which exits with `signal_status`.
     """
-    kernel_path = _kernel_path(settings)
+    hardware = devices.choose(settings, devices.find(settings))
+    settings = replace(settings, device=hardware.devices.kind, backend=hardware.backend)
     with supervise(settings, signal_status) as supervisor:
         ranks, bound = supervisor.ranks, None
         ranks.spawn()  # Now, so that they import their libraries while the model is resolved.
@@ -67,14 +67,17 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
 
         snapshot, loaded = read_model(settings)
         if isinstance(loaded.form, Fallback):
-            settings, kernel_path = replace(settings, backend=Backend.transformers), ""
+            hardware = replace(hardware, backend=Backend.transformers, kernel_path="")
+            settings = replace(settings, backend=hardware.backend)
         draft = drafting.read_draft(settings, loaded)
         footprint = loaded.footprint.beside(draft.footprint) if draft else loaded.footprint
         host = machine.inspect()
         # The hosts are taken to be alike. The first one's limits hold for all.
         hosts = machine.Machine(settings.num_hosts * host.cores, settings.num_hosts * host.memory)
-        size = sizing.plan(settings, footprint, len(loaded.text.decoder_start), hosts, _narrow(loaded, kernel_path))
-        _log_plan(settings, loaded, kernel_path, hosts, size)
+        narrow, cards = _narrow(loaded, hardware.kernel_path), hardware.devices.cards
+        size = sizing.plan(settings, footprint, len(loaded.text.decoder_start), hosts, narrow, cards)
+        triton = _triton_setup(settings, loaded, size)
+        _log_plan(settings, loaded, hardware, hosts, size)
         store = AdapterStore(supervisor.folder, settings, loaded, size)
         supervisor.on_adapter = store.handle
         adapters = tuple(store.at_start(name, source) for name, source in settings.lora_adapters if bound)
@@ -89,12 +92,15 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
                 encoder_decoder=bool(loaded.text.decoder_start),
                 tokenizer_json=loaded.text.tokenizer_json if rank == 0 else "",
                 dtype=loaded.dtype.value,
-                backend=settings.backend.value,
-                kernel_path=kernel_path,
+                backend=hardware.backend.value,
+                kernel_path=hardware.kernel_path,
                 threads=size.threads,
                 spin=size.spin,
                 timeout=settings.step_timeout,
                 limits=size.limits,
+                device=hardware.place(rank - ranks.ranks.start),
+                cpu_embedding=settings.cpu_embedding,
+                triton=triton,
                 draft=drafting.for_shards(draft),
             )
             for rank in ranks.ranks
@@ -111,13 +117,13 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
             model_type=loaded.model_type,
             dtype=loaded.dtype.value,
             quantization=loaded.quantization,
-            device="cpu",
+            device=settings.device.value,
             shards=settings.num_shard,
-            backend=settings.backend.value,
-            kernel_path=kernel_path,
+            backend=hardware.backend.value,
+            kernel_path=hardware.kernel_path,
             shared_memory=settings.shares_memory,
-            fingerprint=_fingerprint(digests, loaded, settings.backend, kernel_path),
-            version=version("tokenloom-server"),
+            fingerprint=_fingerprint(digests, loaded, hardware),
+            version=VERSION,
             limits=size.limits,
             text=loaded.text,
             window=None if isinstance(loaded.form, Fallback) else loaded.form.architecture.window,
@@ -126,6 +132,8 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
             adapters=adapters,
             runtime_adapters=settings.runtime_adapters,
             served_names=settings.served_model_name,
+            steps_in_flight=triton.steps_in_flight if triton else 1,
+            graph_rows=triton.graph_rows if triton else (),
         )
         supervisor.drain_on_sigterm()
         supervisor.router.send_large(deployment)
@@ -156,15 +164,15 @@ def _with_addresses(bound: Bound | None) -> "Logger":
     return logger.bind(**{name: address for name, address in (asdict(bound) if bound else {}).items() if address})
 
 
-def _kernel_path(settings: Settings) -> str:
-    if settings.backend is not Backend.native:
-        return ""
-    paths = supported_paths()
-    if settings.kernel_path and settings.kernel_path not in paths:
-        raise FatalError(
-            f"this processor cannot run --kernel-path {settings.kernel_path}; it can run {', '.join(paths)}"
-        )
-    return str(settings.kernel_path or paths[0])
+def _triton_setup(settings: Settings, loaded: model.Model, size: sizing.Sizing) -> TritonSetup | None:
+    if settings.backend is not Backend.triton:
+        return None
+    if settings.device is Device.cpu and loaded.dtype is Dtype.bfloat16:
+        raise FatalError("Triton's interpreter cannot compute in bfloat16; pass --dtype float16 or float32")
+    # Another host cannot tell from its own flags whether the first will load adapters.
+    adapters = bool(settings.lora_adapters or settings.runtime_adapters or settings.num_hosts > 1)
+    fraction = settings.cuda_memory_fraction
+    return TritonSetup(settings.cuda_graphs, settings.steps_in_flight, adapters, fraction, size.pool_range)
 
 
 def _narrow(loaded: model.Model, kernel_path: str) -> bool:
@@ -173,7 +181,7 @@ def _narrow(loaded: model.Model, kernel_path: str) -> bool:
     return kernel_path == KernelPath.avx512_bf16 and loaded.dtype is Dtype.bfloat16
 
 
-def _fingerprint(digests: list[str], loaded: model.Model, backend: Backend, kernel_path: str) -> str:
+def _fingerprint(digests: list[str], loaded: model.Model, hardware: devices.Hardware) -> str:
     """Covers what decides the bits, and nothing that does not, such as shards, threads and limits."""
     if isinstance(loaded.form, Fallback):
         maths = checkpoint.read_config(loaded.form.folder)
@@ -184,17 +192,21 @@ def _fingerprint(digests: list[str], loaded: model.Model, backend: Backend, kern
         maths |= {"packing": loaded.form.packing and replace(loaded.form.packing, weights={})}
     files = digests, maths, asdict(loaded.text)
     precision = loaded.dtype.value, loaded.quantization
-    parts = files, precision, backend.value, kernel_path, platform.machine(), NUMERICS_VERSION
+    # Triton compiles the kernels on the spot, so its version is part of the build.
+    kernels = hardware.backend.value, hardware.devices.kind.value, hardware.kernel_path, hardware.devices.triton
+    parts = files, precision, kernels, platform.machine(), NUMERICS_VERSION
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def _log_plan(
-    settings: Settings, loaded: model.Model, kernel_path: str, host: machine.Machine, size: sizing.Sizing
+    settings: Settings, loaded: model.Model, hardware: devices.Hardware, host: machine.Machine, size: sizing.Sizing
 ) -> None:
     if isinstance(loaded.form, Fallback):
         logger.warning(f"{loaded.model_type} runs through the fallback: transformers, on one shard, and not exact")
     precision = loaded.dtype + f", quantized to {loaded.quantization}," * bool(loaded.quantization)
-    kernels = f"{settings.backend} {kernel_path}".strip()
+    kernels = f"{hardware.backend} {hardware.kernel_path}".strip()
+    for rank, card in enumerate(hardware.devices.cards):
+        logger.info(f"{hardware.place(rank)} is {card.name}, with {card.free / 1e6:,.0f} MB free")
     logger.bind(shards=settings.num_shard, threads=size.threads, cores=host.cores).info(
         f"{loaded.model_type} in {precision} on {kernels} kernels; shards: {settings.num_shard}, "
         f"threads each: {size.threads}, usable cores: {host.cores}"
@@ -204,9 +216,12 @@ def _log_plan(
     if settings.tls_cert:
         logger.info("Callers need TLS" + " and a certificate" * bool(settings.tls_client_ca))
     limits = {name: value for name, value in asdict(size.limits).items() if hasattr(settings, name)}
+    if size.pool_range[0] < size.pool_range[1]:  # The shards decide, and the router then says.
+        del limits["max_batch_total_tokens"]
     logger.bind(**limits).info(
         "Limits: " + " ".join(f"--{name.replace('_', '-')} {value}" for name, value in limits.items())
     )
-    logger.info(f"The KV pool grows to {size.pool_bytes / 1e6:,.0f} MB, of {host.memory / 1e6:,.0f} MB available")
+    if not (hardware.devices.cards or hardware.backend is Backend.triton):
+        logger.info(f"The KV pool grows to {size.pool_bytes / 1e6:,.0f} MB, of {host.memory / 1e6:,.0f} MB available")
     if loaded.text.sampling_defaults:
         logger.info(f"Sampling defaults from the checkpoint: {loaded.text.sampling_defaults}")

@@ -10,10 +10,15 @@ from pathlib import Path
 
 from tokenloom_common.errors import FatalError
 
+_MOST_GRAPHS = 64
+
 
 class Device(StrEnum):
     auto = "auto"
     cpu = "cpu"
+    cuda = "cuda"
+    xpu = "xpu"
+    mps = "mps"
 
 
 class Dtype(StrEnum):
@@ -40,6 +45,7 @@ class Quantize(StrEnum):
 
 class Backend(StrEnum):
     native = auto()
+    triton = auto()
     torch = auto()
     transformers = auto()
 
@@ -87,10 +93,14 @@ class Settings:
     lora_adapters: tuple[tuple[str, str], ...] = ()  # Names and sources.
     runtime_adapters: bool = False
     json_output: bool = False
-    backend: Backend = Backend.native
+    backend: Backend | None = None
     kernel_path: KernelPath | None = None
     threads: int | None = None
     shared_memory: bool = True
+    cuda_memory_fraction: float = 0.9
+    cuda_graphs: tuple[int, ...] = (1, 4, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+    steps_in_flight: int = 2
+    cpu_embedding: bool = False
     startup_timeout: float = 900
     step_timeout: float = 300
     max_connection_age: float = 45
@@ -118,6 +128,10 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.tls_cert and (self.tls_key or self.tls_client_ca):
             raise FatalError("--tls-key and --tls-client-ca need --tls-cert")
+        if not 0 < self.cuda_memory_fraction <= 1:
+            raise FatalError(
+                f"--cuda-memory-fraction must be above 0 and at most 1, but is {self.cuda_memory_fraction:g}"
+            )
         if self.draft_revision and not self.draft_model:
             raise FatalError("--draft-revision needs --draft-model")
         if self.admin_key and self.admin_key_file:
@@ -157,6 +171,15 @@ def hostname(flag: str | None, environment: str | None) -> str:
 def listed(values: list[str] | None) -> tuple[str, ...]:
     """Each value may hold several entries, with commas between."""
     return tuple(entry.strip() for value in values or () for entry in value.split(",") if entry.strip())
+
+
+def graph_sizes(value: str) -> tuple[int, ...]:
+    entries = value.replace(",", " ").split()
+    if not all(re.fullmatch(r"[0-9]{1,9}", entry) for entry in entries) or len(entries) > _MOST_GRAPHS:
+        raise FatalError(
+            f"--cuda-graphs takes up to {_MOST_GRAPHS} sizes, such as 1,2,4, or 0 for none, but is {value!r:.200}"
+        )
+    return tuple(sorted(set(map(int, entries)) - {0}))
 
 
 def origins(values: list[str] | None) -> tuple[str, ...]:

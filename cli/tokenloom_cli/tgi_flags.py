@@ -13,7 +13,7 @@ from tokenloom_common.errors import FatalError
 Command = TypeVar("Command", bound=Callable[..., None])
 
 _IGNORED = (
-    *("cuda_graphs", "cuda_memory_fraction", "disable_custom_kernels", "disable_grammar_support"),
+    *("disable_custom_kernels", "disable_grammar_support"),
     *("enable_prefill_logprobs", "env"),
     *("max_batch_size", "max_best_of", "max_client_batch_size", "max_stop_sequences", "max_top_n_tokens"),
     *("max_waiting_tokens", "ngrok_authtoken", "ngrok_edge"),

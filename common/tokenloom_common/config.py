@@ -90,6 +90,10 @@ class Limits:
     max_output_tokens: int
     max_prompt_logprobs_tokens: int
 
+    def step_rows(self, encoder: bool) -> int:
+        """Beyond its budget, a step has one token of each other sequence, or the rest of one source."""
+        return self.max_batch_prefill_tokens + (self.max_input_tokens if encoder else self.max_concurrent_requests)
+
 
 @dataclass(frozen=True)
 class ChatTemplate:
@@ -151,6 +155,7 @@ class Speculation:
     draft_cost: float = 0  # The time of its step, over that of the served model's.
     draft_context: int = 0
     draft_shape: str = ""  # A digest of its architecture, which every host must share.
+    cheap_rows: int = 16  # Computing this many takes about as long as reading the weights once.
 
 
 @dataclass(frozen=True)
@@ -177,6 +182,8 @@ class Deployment:
     doubling_depth: int = 0  # A prompt's token this far in counts twice against the step's budget. 0: none does.
     speculation: Speculation | None = None
     served_names: tuple[str, ...] = ()
+    steps_in_flight: int = 1
+    graph_rows: tuple[int, ...] = ()
 
     @property
     def names(self) -> tuple[str, ...]:

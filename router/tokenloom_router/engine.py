@@ -3,9 +3,10 @@
 import asyncio
 import itertools
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.errors import RequestError
@@ -18,16 +19,24 @@ from tokenloom_router.scheduler.sequence import Sequence
 from tokenloom_router.telemetry.metrics import Metrics
 
 
+class StepStream(Protocol):
+    async def send(self, step: wire.Step) -> None: ...
+
+    async def receive(self) -> wire.Result:
+        """The answer to the oldest step that has none yet."""
+
+
 class Engine:
     """It outlives the shards: `run` ends when they fail, and after `recover` it goes on with new ones."""
 
-    def __init__(self, scheduler: Scheduler, metrics: Metrics) -> None:
+    def __init__(self, scheduler: Scheduler, metrics: Metrics, steps_in_flight: int = 1) -> None:
         self.scheduler = scheduler
         self._metrics = metrics
         self._ids = itertools.count(1)
         self._generations: dict[int, Generation] = {}  # By sequence.
         self._work = asyncio.Event()
-        self._unanswered = wire.Step()
+        self._steps_in_flight = steps_in_flight
+        self._in_flight: deque[wire.Step] = deque()
         self.residency = Residency(self._work.set)
 
     @property
@@ -60,28 +69,42 @@ class Engine:
         ahead = itertools.takewhile(lambda one: one.request.priority <= priority, self.scheduler.line_of(tenant))
         return next(filter(None, (self._generations[one.id].seconds_unstarted for one in ahead)), 0)
 
-    async def run(self, run_step: Callable[[wire.Step], Awaitable[wire.Result]]) -> NoReturn:
+    async def run(self, shards: StepStream) -> NoReturn:
+        start = 0.0
         while True:
-            while self.scheduler.idle and self.residency.settled:
+            while not self._in_flight and self.scheduler.idle and self.residency.settled:
                 self._work.clear()
                 await self._work.wait()
-            step = self._unanswered = self.residency.next_change() or self._plan()
-            start = time.monotonic()
-            result = await run_step(step)
-            self._unanswered = wire.Step()
-            self.residency.confirm(step)
+            if not self._in_flight:
+                self._in_flight.append(step := self.residency.next_change() or self._plan())
+                start = time.monotonic()
+                await shards.send(step)
+            if self._steps_in_flight > 1 and self._can_go_ahead:
+                self._in_flight.append(step := self._plan())
+                await shards.send(step)
+            result = await shards.receive()
+            step = self._in_flight.popleft()
+            if step.load or step.unload:
+                self.residency.confirm(step)
+                continue
             # Readers wake only at the next await, by which time the shards have their next step.
             events = self.scheduler.commit(step, result)
+            start, began = time.monotonic(), start
             if step.spans and not step.draft:
-                self._metrics.count_step(len(step.spans), time.monotonic() - start)
+                self._metrics.count_step(len(step.spans), start - began)
             self._deliver(events)
+
+    @property
+    def _can_go_ahead(self) -> bool:
+        """A change of adapters goes alone, so that a crash in it is laid on no request."""
+        return bool(self._in_flight[0].spans) and self.residency.settled and self.scheduler.can_plan_ahead
 
     def recover(self, out_of_memory: bool = False) -> bool:
         """The shards have ended. Returns whether a request or an adapter turned out to be the cause."""
-        step, self._unanswered = self._unanswered, wire.Step()
-        blamed = self.scheduler.restart(step, out_of_memory)
+        steps, self._in_flight = self._in_flight, deque()
+        blamed = self.scheduler.restart(steps, out_of_memory)
         self._deliver(blamed)
-        return self.residency.restart(step) or bool(blamed)
+        return self.residency.restart(steps[0] if steps else wire.Step()) or bool(blamed)
 
     def fail_all(self, error: RequestError) -> None:
         for generation in set(self._generations.values()):

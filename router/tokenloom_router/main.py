@@ -81,7 +81,7 @@ class Router:
             speculation=deployment.speculation,
         )
         metrics.watch(deployment.names[0], scheduler, lambda: self._lifecycle.keeper.restarts)
-        engine = Engine(scheduler, metrics)
+        engine = Engine(scheduler, metrics, deployment.steps_in_flight)
         return await asyncio.to_thread(Service, deployment, engine, Adapters(engine.residency, self._link))
 
     async def _offer(self, service: Service) -> None:

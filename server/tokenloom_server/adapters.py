@@ -26,7 +26,7 @@ class Adapters:
         with safe_open(folder / ADAPTER_TENSORS, framework="pt") as file:
             if plan.embeddings:
                 embeddings = read_outputs(file, Source(plan.embeddings), slice(0, plan.virtual_tokens))
-                self.virtual_tokens[adapter] = embeddings.to(torch.float32, copy=True)
+                self.virtual_tokens[adapter] = embeddings.to(self._backend.device, torch.float32, copy=True)
             for matrix, parts in self._matrices:
                 self._adapt(matrix, parts, adapter, plan, file)
 

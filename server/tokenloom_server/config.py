@@ -11,8 +11,11 @@ from tokenloom_server.models.description import Description
 # Part of the fingerprint. Raise it with any change that alters a logit's or a sampled token's bits.
 NUMERICS_VERSION = 1
 
-# Logits are computed for this many rows at a time, which bounds their memory.
+# On a CPU, logits are computed for this many rows at a time, which bounds their memory.
 LOGIT_ROWS = 64
+
+MOST_RANK = 512  # Of a LoRA adapter.
+MOST_ADAPTERS = 1023  # On the triton backend, whose graphs keep the address of one table of them all.
 
 # Where the ranks of a single host meet, in the private folder.
 RENDEZVOUS = "rendezvous"
@@ -75,6 +78,16 @@ class Network:
 
 
 @dataclass(frozen=True)
+class TritonSetup:
+    graph_rows: tuple[int, ...]  # The sizes of step that get a graph.
+    steps_in_flight: int
+    adapters: bool  # Whether any can be loaded.
+    # The KV pool takes what is left of this share of the device's memory, within these numbers of tokens.
+    memory_fraction: float
+    pool_range: tuple[int, int]
+
+
+@dataclass(frozen=True)
 class ShardConfig:
     rank: int
     shards: int
@@ -90,6 +103,9 @@ class ShardConfig:
     spin: bool  # Whether every thread of every rank has a core to itself.
     timeout: float  # For each collective.
     limits: Limits
+    device: str = "cpu"  # As torch names it.
+    cpu_embedding: bool = False
+    triton: TritonSetup | None = None
     draft: DraftModel | None = None
     shared_memory_fd: int | None = None
     network: Network | None = None
@@ -100,3 +116,4 @@ class ShardReady:
     """The shard has loaded its weights, warmed up and opened its socket."""
 
     address: str
+    blocks: int  # In its KV pool.

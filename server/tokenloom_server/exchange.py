@@ -12,6 +12,7 @@ from tokenloom_server.ops.native import NativeProgram
 from tokenloom_server.sharding import length
 
 _ROW_ALIGNMENT = 32
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Its name before torch 2.13.
 
 
 class Exchange:
@@ -47,9 +48,12 @@ class CollectiveExchange(Exchange):
 
         def all_gather(step_rows: int) -> None:
             rows = step_rows * slots
-            own, *received = buffer.new_zeros(1 + self.ranks, rows, widest)
+            own, received = buffer.new_empty(rows, widest), buffer.new_empty(self.ranks, rows, widest)
             own[:, : length(parts[self.rank])] = buffer[:rows, parts[self.rank]]
-            dist.all_gather(received, own)
+            _all_gather(received.flatten(0, 1), own)
+            if parts[-1].stop == self.ranks * widest:  # The parts are equal, and one copy does for all.
+                buffer[:rows, : parts[-1].stop].view(rows, self.ranks, widest).copy_(received.transpose(0, 1))
+                return
             for part, columns in zip(parts, received, strict=True):
                 buffer[:rows, part] = columns[:, : length(part)]
 

@@ -13,6 +13,7 @@ from tokenloom_common.errors import FatalError, one_line
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_server.config import LOGIT_ROWS, Fallback, ShardConfig
 from tokenloom_server.ops.interface import Backend, Drawn
+from tokenloom_server.runner import Answer
 from tokenloom_server.sampler import Sampler
 
 
@@ -39,10 +40,10 @@ class _Stream:
             self._call.throw()
 
     def _generate(self, tokens: list[int]) -> None:
-        inputs = {"input_ids": torch.tensor([self._source or tokens])}
+        inputs = {"input_ids": torch.tensor([self._source or tokens], device=self._model.device)}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         if self._source:
-            inputs["decoder_input_ids"] = torch.tensor([tokens])
+            inputs["decoder_input_ids"] = torch.tensor([tokens], device=self._model.device)
             self._model.generation_config.decoder_start_token_id = tokens[0]
         self._model.generate(**inputs, logits_processor=[self._pause], max_length=self._max_tokens)
         raise RuntimeError("generate ended by itself")
@@ -59,7 +60,7 @@ class FallbackRunner:
     """Needs a scheduler that plans each prompt whole, and shares no prefixes."""
 
     def __init__(self, config: ShardConfig, fallback: Fallback, backend: Backend, sampler: Sampler) -> None:
-        self._model = _load(fallback, config.encoder_decoder, getattr(torch, config.dtype))
+        self._model = _load(fallback, config.encoder_decoder, getattr(torch, config.dtype), backend.device)
         # One more for a decoder's forced tokens, and one so that the limit is never `generate`'s to enforce.
         self._max_tokens = config.limits.max_total_tokens + 2
         self._vocab_size = config.vocab_size
@@ -68,12 +69,12 @@ class FallbackRunner:
         self._streams: dict[int, _Stream] = {}
 
     @torch.no_grad()  # Also keeps calls that end out of order from switching gradients back on for each other.
-    def run(self, step: wire.Step) -> wire.Result:
+    def start(self, step: wire.Step) -> Answer:
         for id in step.drop:
             self._streams.pop(id).close()
         for admit in step.admit:
             self._streams[admit.sequence] = _Stream(self._model, admit, self._max_tokens)
-        draws = self._sampler.draws(step)
+        draws, read = self._sampler.draws(step)
         drawn: list[Drawn | None] = []
         failures: dict[int, str] = {}
         for index, span in enumerate(step.spans):
@@ -86,10 +87,10 @@ class FallbackRunner:
                 failures[index] = f"the model failed in transformers: {one_line(error)}"
                 logger.warning(failures[index])
                 drawn += [None] * (end - len(drawn))
-        result = self._sampler.result(step, drawn)
+        result = read(drawn)
         for index, failure in failures.items():
             result.spans[index].error = failure
-        return result
+        return lambda: result
 
     def _logits(self, span: wire.Span) -> Iterator[Tensor]:
         if span.score:
@@ -98,7 +99,7 @@ class FallbackRunner:
             yield self._streams[span.sequence].advance(list(span.tokens))
 
 
-def _load(fallback: Fallback, encoder_decoder: bool, dtype: torch.dtype) -> Any:
+def _load(fallback: Fallback, encoder_decoder: bool, dtype: torch.dtype, device: torch.device) -> Any:
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     kind: Any = transformers.AutoModelForSeq2SeqLM if encoder_decoder else transformers.AutoModelForCausalLM
@@ -110,6 +111,7 @@ def _load(fallback: Fallback, encoder_decoder: bool, dtype: torch.dtype) -> Any:
             use_safetensors=True,
             output_loading_info=True,
         )
+        model.to(device)
         # The checkpoint's own would change the logits before we see them, or end the call.
         model.generation_config = transformers.GenerationConfig(use_cache=True)
         looks_ahead = not encoder_decoder and _looks_ahead(model)
@@ -151,5 +153,5 @@ def _shares_state(model: Any, encoder_decoder: bool) -> bool:
 
 @torch.no_grad()
 def _forward(model: Any, tokens: list[int]) -> Tensor:
-    logits: Tensor = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+    logits: Tensor = model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0]
     return logits

@@ -1,6 +1,10 @@
 """Runs the router's steps on one rank."""
 
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -8,15 +12,16 @@ import torch.distributed as dist
 
 from tokenloom_common.decoding import Decoding, Sampling
 from tokenloom_common.wire import shard_pb2 as wire
-from tokenloom_server.config import LOGIT_ROWS
 from tokenloom_server.models.transformer import Transformer
-from tokenloom_server.ops.interface import Backend, Drawn, Span
+from tokenloom_server.ops.interface import Backend, Span
 from tokenloom_server.sampler import Sampler, sampled_after
+
+Answer = Callable[[], wire.Result]
 
 
 class Runner(Protocol):
-    def run(self, step: wire.Step) -> wire.Result | None:
-        """Only rank 0 has a result."""
+    def start(self, step: wire.Step) -> Answer | None:
+        """Only rank 0 has an answer. Calling it waits for the device, and the next step may start before then."""
 
 
 def warm_up(runner: Runner, encoder_decoder: bool, draft: bool) -> wire.Result | None:
@@ -24,19 +29,20 @@ def warm_up(runner: Runner, encoder_decoder: bool, draft: bool) -> wire.Result |
     admit = wire.Admit(tokens=[0], prompt_length=1, decoding=Decoding(Sampling(temperature=1)).to_json())
     if encoder_decoder:
         admit.MergeFrom(wire.Admit(source=[0], source_blocks=[1], encode=True))
-    result = runner.run(wire.Step(admit=[admit], spans=[wire.Span(tokens=[0], new_blocks=[0], sample=True)]))
+    answer = runner.start(wire.Step(admit=[admit], spans=[wire.Span(tokens=[0], new_blocks=[0], sample=True)]))
     if draft:
-        runner.run(wire.Step(spans=[wire.Span(tokens=[0], sample=True)], draft=True))
-    runner.run(wire.Step(drop=[admit.sequence]))
-    return result
+        runner.start(wire.Step(spans=[wire.Span(tokens=[0], sample=True)], draft=True))
+    runner.start(wire.Step(drop=[admit.sequence]))
+    return answer() if answer else None
 
 
 @dataclass
 class _Sequence:
     adapter: int
     source_length: int
-    source_blocks: list[int]
-    blocks: list[int] = field(default_factory=list)
+    source_blocks: "array[int]"
+    slot: int
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
 
 
 class StepRunner:
@@ -52,22 +58,26 @@ class StepRunner:
         self._sampler = sampler
         self._sequences: dict[int, _Sequence] = {}
 
-    def run(self, step: wire.Step) -> wire.Result | None:
+    def start(self, step: wire.Step) -> Answer | None:
         self._change_adapters(step)
         for id in step.drop:
             del self._sequences[id]
         for admit in step.admit:
-            self._sequences[admit.sequence] = _Sequence(admit.adapter, len(admit.source), list(admit.source_blocks))
-        draws = self._sampler.draws(step) if self._sampler else []
+            assert self._backend.latest is None or admit.slot < len(self._backend.latest)
+            source = len(admit.source), array("i", admit.source_blocks)
+            self._sequences[admit.sequence] = _Sequence(admit.adapter, *source, admit.slot)
         self._encode(step)
         model = self._draft if step.draft and self._draft else self._model
         logit_rows = self._decode(step, model)
-        drawn: list[Drawn | None] = []
-        for start in range(0, len(logit_rows), LOGIT_ROWS):
-            logits = model.logits(logit_rows[start : start + LOGIT_ROWS])
-            if self._sampler:
-                drawn += self._backend.sample(logits, draws[start : start + LOGIT_ROWS])
-        return self._sampler.result(step, drawn) if self._sampler else None
+        draws, read = self._sampler.draws(step) if self._sampler else ([], None)
+        drawn, most = [], self._backend.logit_rows
+        for start in range(0, len(logit_rows), most):
+            logits = model.logits(logit_rows[start : start + most])
+            if read:
+                drawn.append(self._backend.sample(logits, draws[start : start + most]))
+        if logit_rows and self._backend.latest is not None and dist.is_initialized():
+            dist.broadcast(self._backend.latest, 0)
+        return partial(read, chain(*drawn)) if read else None
 
     def _change_adapters(self, step: wire.Step) -> None:
         for load in step.load:
@@ -97,11 +107,11 @@ class StepRunner:
         logit_rows: dict[int, list[int]] = {}
         for span in sorted(step.spans, key=self._place):
             one = self._sequences[span.sequence]
-            one.blocks += span.new_blocks
+            one.blocks.extend(span.new_blocks)
             adapter = 0 if step.draft else one.adapter
             spans.append(Span(span.start, len(span.tokens), one.blocks, one.source_length, one.source_blocks, adapter))
             rows = logit_rows[span.sequence] = list(range(len(tokens), len(tokens) + span.score))
-            tokens += span.tokens
+            tokens += [~one.slot] if span.carried else span.tokens
             rows += range(len(tokens) - len(sampled_after(step, span)), len(tokens))
         if step.draft:
             tokens = [min(token, model.vocab_size - 1) for token in tokens]

@@ -2,7 +2,8 @@
 
 import hashlib
 import struct
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import islice
 
 import numpy as np
@@ -30,7 +31,7 @@ class _Sequence:
 
     def __init__(self, admit: wire.Admit, vocabulary: Vocabulary) -> None:
         self.decoding = Decoding.from_json(admit.decoding)
-        self.choice = admit.choice
+        self.choice, self.slot = admit.choice, admit.slot
         self.prompt_length = admit.prompt_length
         self.tokens = np.array(admit.tokens, dtype=np.int32)
         self.virtual = admit.virtual_tokens
@@ -43,23 +44,31 @@ class _Sequence:
             self.bad_endings.setdefault(tuple(start), []).append(last)
         self.bad_start_lengths = set(map(len, self.bad_endings))
 
-    def draw(self, never: list[int], mask: bytes, guesses: Sequence[int] = ()) -> Draw:
-        tokens = np.concatenate([self.tokens, guesses], dtype=np.int32) if guesses else self.tokens
+    def draw(self, never: list[int], mask: bytes, known: int, guesses: Sequence[int], carried: bool) -> Draw:
+        """After the first `known` tokens, and then the guesses or a token that is still on the device.
+
+        The last step's answer may append that token at any moment, so nothing here may look beyond `known`.
+        """
+        tokens = np.concatenate([self.tokens[:known], guesses], dtype=np.int32) if guesses else self.tokens[:known]
         decoding, output = self.decoding, tokens[self.prompt_length :]
         banned = list(never)
         for length in self.bad_start_lengths:
             if length <= len(output):
                 banned += self.bad_endings.get(tuple(output[len(output) - length :].tolist()), ())
-        if len(output) < decoding.min_new_tokens:
+        if len(output) + carried < decoding.min_new_tokens:
             banned += decoding.end_ids
-        key = noise_key(decoding.seed, self.choice, len(tokens))
+        key = noise_key(decoding.seed, self.choice, len(tokens) + carried)
         top_logprobs = decoding.top_logprobs if decoding.logprobs else None
         history, prompt_length = tokens[self.virtual :], self.prompt_length - self.virtual
-        return Draw(decoding.sampling, key, history, prompt_length, banned, top_logprobs, mask)
+        return Draw(decoding.sampling, key, history, prompt_length, banned, top_logprobs, mask, self.slot, carried)
 
     def append(self, id: int) -> str:
         self.tokens = np.concatenate([self.tokens, [id]], dtype=np.int32)
         return self.detokenizer.add(id)
+
+
+_Part = tuple[wire.Span, _Sequence, list[Draw | Score]]
+Reader = Callable[[Iterable[Drawn | None]], wire.Result]
 
 
 class Sampler:
@@ -71,51 +80,54 @@ class Sampler:
         self._tokenless = [id for id in range(vocab_size) if tokenizer.id_to_token(id) is None]
         self._sequences: dict[int, _Sequence] = {}
 
-    def draws(self, step: wire.Step) -> list[Draw | Score]:
-        """One for each row of the step that needs logits, in order."""
+    def draws(self, step: wire.Step) -> tuple[list[Draw | Score], Reader]:
+        """One for each row of the step that needs logits, in order, and what makes a result of what they draw.
+
+        The next step's may be asked for before that is called.
+        """
         for id in step.drop:
             del self._sequences[id]
         for admit in step.admit:
             self._sequences[admit.sequence] = _Sequence(admit, self._vocabulary)
-        draws: list[Draw | Score] = []
+        parts: list[_Part] = []
         for span in step.spans:
-            sequence = self._sequences[span.sequence]
+            sequence, draws = self._sequences[span.sequence], list[Draw | Score]()
             if span.score:
                 targets = sequence.tokens[span.start + 1 : span.start + 1 + span.score].tolist()
                 draws += [Score(target, sequence.decoding.top_logprobs) for target in targets]
+            known = span.start + len(span.tokens) - len(span.guesses) - span.carried
             for row, guesses in enumerate(sampled_after(step, span)):
-                draws.append(sequence.draw(self._tokenless, _mask(span, row), span.guesses[:guesses]))
-        return draws
+                mask = span.masks[row] if span.masks else b""
+                draws.append(sequence.draw(self._tokenless, mask, known, span.guesses[:guesses], span.carried))
+            parts.append((span, sequence, draws))
+        return [draw for *_, draws in parts for draw in draws], partial(self._result, step.draft, parts)
 
-    def result(self, step: wire.Step, drawn: Iterable[Drawn | None]) -> wire.Result:
-        rows = iter(drawn)
-        return wire.Result(spans=[self._span_result(step, span, rows) for span in step.spans])
+    def _result(self, draft: bool, parts: list[_Part], drawn: Iterable[Drawn | None]) -> wire.Result:
+        result, left = wire.Result(), iter(drawn)
+        for span, sequence, draws in parts:
+            rows, outcome = list(islice(left, len(draws))), result.spans.add()
+            for at, guess in enumerate(() if draft else span.guesses):
+                if not (row := rows[at]) or row[0] != guess:
+                    del rows[at + 1 :]  # They follow a token that was not drawn.
+                    break
+            if None in rows:
+                if self._all_banned(draws[len(rows) - 1]):
+                    outcome.all_banned = True
+                else:
+                    outcome.error = "the model's logits for this request are not finite"
+                continue
+            for at, (id, logprob, top) in enumerate(filter(None, rows)):
+                sampled = at >= span.score
+                text = sequence.append(id) if sampled and not draft else ""
+                token = (outcome.sampled if sampled else outcome.scored).add(id=id, logprob=logprob, text=text)
+                if top:
+                    token.top_ids[:], token.top_logprobs[:] = zip(*top, strict=True)
+        return result
 
-    def _span_result(self, step: wire.Step, span: wire.Span, drawn: Iterator[Drawn | None]) -> wire.SpanResult:
-        rows = list(islice(drawn, span.score + len(sampled_after(step, span))))
-        for at, guess in enumerate(() if step.draft else span.guesses):
-            if not (row := rows[at]) or row[0] != guess:
-                del rows[at + 1 :]  # They follow a token that was not drawn.
-                break
-        tokens = [_token(*row) for row in rows if row]
-        if len(tokens) < len(rows):
-            if span.sample and self._all_banned(span):
-                return wire.SpanResult(all_banned=True)
-            return wire.SpanResult(error="the model's logits for this request are not finite")
-        for token in () if step.draft else tokens[span.score :]:
-            token.text = self._sequences[span.sequence].append(token.id)
-        return wire.SpanResult(scored=tokens[: span.score], sampled=tokens[span.score :])
-
-    def _all_banned(self, span: wire.Span) -> bool:
-        mask = np.frombuffer(_mask(span, 0) or b"\xff" * self._vocab_size, np.uint8)
+    def _all_banned(self, draw: Draw | Score) -> bool:
+        if isinstance(draw, Score):
+            return False
+        mask = np.frombuffer(draw.mask or b"\xff" * self._vocab_size, np.uint8)
         allowed = np.unpackbits(mask, count=self._vocab_size, bitorder="little")
-        allowed[self._sequences[span.sequence].draw(self._tokenless, b"").banned] = 0
+        allowed[draw.banned] = 0
         return not allowed.any()
-
-
-def _mask(span: wire.Span, row: int) -> bytes:
-    return span.masks[row] if span.masks else b""
-
-
-def _token(id: int, logprob: float, top: Sequence[tuple[int, float]]) -> wire.Token:
-    return wire.Token(id=id, logprob=logprob, top_ids=[id for id, _ in top], top_logprobs=[value for _, value in top])

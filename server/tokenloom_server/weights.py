@@ -48,7 +48,9 @@ class Weights:
         part._description = replace(self._description, parameters=sources)
         return part
 
-    def matrix(self, outputs: Mapping[str, slice], inputs: slice = _ALL, gated: bool = False) -> Matrix:
+    def matrix(
+        self, outputs: Mapping[str, slice], inputs: slice = _ALL, gated: bool = False, on_host: bool = False
+    ) -> Matrix:
         """One matrix from the given outputs of each module, one after another."""
         parts = [(self._sources[f"{module}.weight"], run) for module, run in outputs.items()]
         bits = [self._description.code_bits(module) for module in outputs]
@@ -65,7 +67,7 @@ class Weights:
         bias = None
         if any(part is not None for part, _ in biases):
             bias = torch.cat([torch.zeros(length(run)) if part is None else part for part, run in biases])
-        matrix = self._backend.matrix(weight, bias, gated)
+        matrix = self._backend.matrix(weight, bias, gated, on_host)
         self.held.matrices.append((matrix, parts))
         return matrix
 
@@ -74,7 +76,9 @@ class Weights:
         whole = slice(0, width or model.hidden)
         weight, bias = self._vector(f"{module}.weight", whole), self._vector(f"{module}.bias", whole)
         assert weight is not None
-        return Norm(weight + model.norm_offset, bias, model.norm_epsilon, centered=model.norm == "layer")
+        device = self._backend.device
+        weight, bias = (weight + model.norm_offset).to(device), None if bias is None else bias.to(device)
+        return Norm(weight, bias, model.norm_epsilon, centered=model.norm == "layer")
 
     def table(self, module: str, rows: int, columns: slice) -> Tensor:
         return self._read(self._sources[f"{module}.weight"], slice(0, rows), columns).to(torch.float32, copy=True)

@@ -1,4 +1,4 @@
-"""On a server's PYTHONPATH, this makes its shards fail in ways that no real request is known to."""
+"""On a server's PYTHONPATH, this makes its shards fail in ways that no real request is known to, and feigns GPUs."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ MOST_ROWS = 150
 if "tokenloom_server.main" in sys.orig_argv:
     from tokenloom_server.runner import StepRunner
 
-    run = StepRunner.run
+    start = StepRunner.start
 
     def faulty(self, step):
         starts = {span.tokens[0] for span in step.spans if span.start == 0}
@@ -17,6 +17,17 @@ if "tokenloom_server.main" in sys.orig_argv:
             os._exit(70)
         if GREEDY in starts and sum(len(span.tokens) for span in step.spans) > MOST_ROWS:
             bytearray(1 << 60)
-        return run(self, step)
+        return start(self, step)
 
-    StepRunner.run = faulty
+    StepRunner.start = faulty
+
+if "tokenloom_server.probe" in sys.orig_argv:
+    import json
+
+    import torch
+
+    cards = json.loads(os.environ["CARDS"])
+    torch.cuda.is_available, torch.cuda.device_count = lambda: bool(cards), lambda: len(cards)
+    torch.cuda.get_device_name = lambda index: cards[index]["name"]
+    torch.cuda.get_device_capability = lambda index: divmod(cards[index]["capability"], 10)
+    torch.cuda.mem_get_info = lambda index: (cards[index]["free"], cards[index]["total"])

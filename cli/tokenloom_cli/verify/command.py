@@ -11,7 +11,7 @@ from rich.table import Table
 
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
-from tokenloom_cli import serve
+from tokenloom_cli import devices, serve
 from tokenloom_cli.settings import Settings
 from tokenloom_cli.verify import quality
 from tokenloom_cli.verify.accuracy import Case, accuracy
@@ -33,6 +33,8 @@ _CROWD = 16
 def verify(settings: Settings, text_file: Path | None, unquantized: str | None) -> bool:
     """`settings.num_shard` is the most shards to try."""
     text = quality.read_text(text_file)
+    if count := devices.find(settings).count:
+        settings = replace(settings, num_shard=min(settings.num_shard, count))
     at_load = bool(settings.quantize and settings.quantize.bits)
     snapshot, model = serve.read_model(replace(settings, num_shard=1))
     if unquantized and (at_load or not model.quantization):

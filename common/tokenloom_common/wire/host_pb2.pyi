@@ -16,20 +16,22 @@ class Order(_message.Message):
     def __init__(self, start: _Optional[int] = ..., store_port: _Optional[int] = ..., limits: _Optional[bytes] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("start", "addresses", "down", "failure", "out_of_memory", "hello")
+    __slots__ = ("start", "addresses", "down", "failure", "out_of_memory", "hello", "blocks")
     START_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     DOWN_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     OUT_OF_MEMORY_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
     start: int
     addresses: _containers.RepeatedScalarFieldContainer[str]
     down: bool
     failure: str
     out_of_memory: bool
     hello: Hello
-    def __init__(self, start: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., down: bool = ..., failure: _Optional[str] = ..., out_of_memory: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ...) -> None: ...
+    blocks: int
+    def __init__(self, start: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., down: bool = ..., failure: _Optional[str] = ..., out_of_memory: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., blocks: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("host", "setup")

@@ -40,7 +40,7 @@ class LoadAdapter(_message.Message):
     def __init__(self, adapter: _Optional[int] = ..., folder: _Optional[str] = ...) -> None: ...
 
 class Admit(_message.Message):
-    __slots__ = ("sequence", "tokens", "prompt_length", "choice", "decoding", "adapter", "virtual_tokens", "source", "source_blocks", "encode")
+    __slots__ = ("sequence", "tokens", "prompt_length", "choice", "decoding", "adapter", "virtual_tokens", "source", "source_blocks", "encode", "slot")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,7 @@ class Admit(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SOURCE_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ENCODE_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
@@ -61,10 +62,11 @@ class Admit(_message.Message):
     source: _containers.RepeatedScalarFieldContainer[int]
     source_blocks: _containers.RepeatedScalarFieldContainer[int]
     encode: bool
-    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., choice: _Optional[int] = ..., decoding: _Optional[bytes] = ..., adapter: _Optional[int] = ..., virtual_tokens: _Optional[int] = ..., source: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., encode: bool = ...) -> None: ...
+    slot: int
+    def __init__(self, sequence: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., choice: _Optional[int] = ..., decoding: _Optional[bytes] = ..., adapter: _Optional[int] = ..., virtual_tokens: _Optional[int] = ..., source: _Optional[_Iterable[int]] = ..., source_blocks: _Optional[_Iterable[int]] = ..., encode: bool = ..., slot: _Optional[int] = ...) -> None: ...
 
 class Span(_message.Message):
-    __slots__ = ("sequence", "start", "tokens", "new_blocks", "score", "sample", "masks", "guesses")
+    __slots__ = ("sequence", "start", "tokens", "new_blocks", "score", "sample", "masks", "guesses", "carried")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -73,6 +75,7 @@ class Span(_message.Message):
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     MASKS_FIELD_NUMBER: _ClassVar[int]
     GUESSES_FIELD_NUMBER: _ClassVar[int]
+    CARRIED_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     start: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -81,7 +84,8 @@ class Span(_message.Message):
     sample: bool
     masks: _containers.RepeatedScalarFieldContainer[bytes]
     guesses: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., score: _Optional[int] = ..., sample: bool = ..., masks: _Optional[_Iterable[bytes]] = ..., guesses: _Optional[_Iterable[int]] = ...) -> None: ...
+    carried: bool
+    def __init__(self, sequence: _Optional[int] = ..., start: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., new_blocks: _Optional[_Iterable[int]] = ..., score: _Optional[int] = ..., sample: bool = ..., masks: _Optional[_Iterable[bytes]] = ..., guesses: _Optional[_Iterable[int]] = ..., carried: bool = ...) -> None: ...
 
 class Result(_message.Message):
     __slots__ = ("spans",)

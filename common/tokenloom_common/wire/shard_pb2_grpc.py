@@ -47,7 +47,8 @@ class ShardServicer(object):
     """
 
     def Run(self, request_iterator, context):
-        """Runs steps in order. Every rank gets the same steps, and rank 0 alone answers each.
+        """Runs steps in order. Every rank gets the same steps, and rank 0 alone answers each. With the triton backend, a step
+        may be sent before the last one is answered.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

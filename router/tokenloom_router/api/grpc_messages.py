@@ -1,7 +1,7 @@
 """Between the public protos and the router's own types."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from datetime import timedelta
 from typing import Any
 
@@ -85,8 +85,9 @@ def stream_message(service: Service, generation: Generation, update: Update, fir
 
 def info(service: Service, payload_limit: int) -> pb.InfoResponse:
     deployment = service.deployment
+    limits = replace(deployment.limits, max_batch_total_tokens=service.engine.scheduler.pool.size * BLOCK_TOKENS)
     features = {
-        "exact": deployment.backend == "native",
+        "exact": deployment.backend in ("native", "triton"),
         "prefix_caching": not deployment.fallback,
         "chunked_prefill": not deployment.fallback,
         "preemption": True,
@@ -110,7 +111,7 @@ def info(service: Service, payload_limit: int) -> pb.InfoResponse:
         backend=deployment.backend,
         kernel_path=deployment.kernel_path,
         fingerprint=deployment.fingerprint,
-        limits=pb.Limits(**asdict(deployment.limits), payload_limit=payload_limit),
+        limits=pb.Limits(**asdict(limits), payload_limit=payload_limit),
         block_size=BLOCK_TOKENS,
         sliding_window=deployment.window,
         features=[name for name, on in features.items() if on],

@@ -17,13 +17,18 @@ class Hosts:
         self._present: dict[int, Send] = {}
         self._start = 0
         self._live: set[int] = set()  # Those that may have ranks.
-        self._addresses: dict[int, list[str]] = {}
+        self._up: dict[int, wire.Report] = {}
         self._changed = asyncio.Event()
         self.failures: list[wire.Report] = []  # Of the latest start, in order.
 
     @property
     def absent(self) -> list[int]:
         return [host for host in range(self._count) if host not in self._present]
+
+    @property
+    def blocks(self) -> int:
+        """The KV blocks that every rank of the latest start has."""
+        return min(report.blocks for report in self._up.values())
 
     def arrive(self, host: int, send: Send) -> None:
         """A host may be back before its last connection is seen to have ended."""
@@ -44,7 +49,7 @@ class Hosts:
             self._live.remove(host)
             self.failures += [report] if report.failure else []
         else:
-            self._addresses[host] = list(report.addresses)
+            self._up[host] = report
         self._changed.set()
 
     async def gather(self) -> None:
@@ -54,13 +59,13 @@ class Hosts:
     async def start(self, order: wire.Order) -> list[str]:
         """Every host must be present. Returns the addresses of all the ranks."""
         order.start = self._start = time.time_ns()  # Unlike a count, it is new to a host that outlived the last router.
-        self._live, self._addresses = set(self._present), {}
+        self._live, self._up = set(self._present), {}
         for send in self._present.values():
             send(order)
-        await self._until(lambda: len(self._addresses) == self._count or bool(self.failures))
+        await self._until(lambda: len(self._up) == self._count or bool(self.failures))
         if self.failures:
             await self.watch()
-        return [address for host in range(self._count) for address in self._addresses[host]]
+        return [address for host in range(self._count) for address in self._up[host].addresses]
 
     async def watch(self) -> NoReturn:
         await self._until(lambda: bool(self.failures))

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from loguru import logger
 
-from tokenloom_common.config import Conduct, Limits
+from tokenloom_common.config import BLOCK_TOKENS, Conduct, Limits
 from tokenloom_common.errors import FatalError
 from tokenloom_common.wire import host_pb2 as wire
 from tokenloom_router.engine import Engine
@@ -47,7 +47,8 @@ class Keeper:
                     await self._start(limits)
                     logger.info("The shards are back")
                 assert self._shards
-                await first_of(engine.run(self._shards.run), self._shards.watch(), self._hosts.watch())
+                engine.scheduler.resize_pool(self._hosts.blocks)
+                await first_of(engine.run(self._shards), self._shards.watch(), self._hosts.watch())
             except ShardError as error:
                 cause = await self._stop_after(error)
             rows = engine.scheduler.step_rows
@@ -77,18 +78,20 @@ class Keeper:
             if shards:
                 await shards.close()
 
+    @property
+    def _absent(self) -> str:
+        return ", ".join(f"host {host}" for host in self._hosts.absent)
+
     async def _start(self, limits: Limits | None) -> None:
         conduct, order = self._conduct, wire.Order()
-        late = ", ".join(f"host {host}" for host in self._hosts.absent)
-        if conduct.cluster and late:
-            logger.info(f"Waiting for {late} to join on port {conduct.cluster.port}")
+        if conduct.cluster and self._hosts.absent:
+            logger.info(f"Waiting for {self._absent} to join on port {conduct.cluster.port}")
         try:
             async with asyncio.timeout(conduct.startup_timeout):
                 await self._hosts.gather()
         except TimeoutError:
-            late = ", ".join(f"host {host}" for host in self._hosts.absent)
             remedy = "see its log, --master-addr, --master-port and --startup-timeout"
-            raise ShardError(f"{late} did not join within {conduct.startup_timeout:g} s; {remedy}") from None
+            raise ShardError(f"{self._absent} did not join within {conduct.startup_timeout:g} s; {remedy}") from None
         if conduct.cluster:
             assert limits
             order = wire.Order(store_port=_unused_port(), limits=json.dumps(asdict(limits)).encode())
@@ -101,6 +104,7 @@ class Keeper:
         token = conduct.cluster.token("steps") if conduct.cluster else ""
         self._shards = Shards(addresses, conduct.step_timeout, token)
         await self._shards.connect()
+        logger.bind(blocks=self._hosts.blocks).info(f"The KV pool holds {self._hosts.blocks * BLOCK_TOKENS:,} tokens")
         self.up = True
         await self._on_change()
 

@@ -2,7 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -41,21 +42,29 @@ class Shards:
         for channel in self._channels:
             await channel.close()
 
-    async def run(self, step: wire.Step) -> wire.Result:
-        try:
-            async with asyncio.timeout(self._step_timeout):
-                for load in step.load if self._far else ():
-                    await self._send_files(load)
-                for stream in self._streams:
-                    await stream.write(step)
-                result = await self._streams[0].read()
-        except TimeoutError:
-            raise ShardError(f"a step took over {self._step_timeout:g} s; see --step-timeout") from None
-        except (grpc.RpcError, asyncio.InvalidStateError):
-            result = None
+    async def send(self, step: wire.Step) -> None:
+        async with self._waiting():
+            for load in step.load if self._far else ():
+                await self._send_files(load)
+            for stream in self._streams:
+                await stream.write(step)
+
+    async def receive(self) -> wire.Result:
+        async with self._waiting():
+            result = await self._streams[0].read()
         if not isinstance(result, wire.Result):
             await self.watch()
         return result
+
+    @asynccontextmanager
+    async def _waiting(self) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(self._step_timeout):
+                yield
+        except TimeoutError:
+            raise ShardError(f"a step took over {self._step_timeout:g} s; see --step-timeout") from None
+        except (grpc.RpcError, asyncio.InvalidStateError):
+            await self.watch()
 
     async def watch(self) -> NoReturn:
         """Raise when any rank's stream ends, whether or not a step is running."""

@@ -1,5 +1,7 @@
 """The sequences that hold KV blocks, and how they get and lose them."""
 
+from collections import deque
+
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.scheduler.blocks import BlockPool
@@ -13,6 +15,9 @@ class Batch:
         self.pool = BlockPool(blocks)
         self.running: dict[int, Sequence] = {}
         self.dropped: list[int] = []  # For the next step to tell the shards.
+        # For each step in flight, the sequences that still want its answer. A dropped one computes its part again.
+        self.awaiting: deque[dict[int, Sequence]] = deque()
+        self._free_slots: list[int] = []
         self._paged = paged
 
     def admit(self, step: wire.Step, sequence: Sequence) -> bool:
@@ -36,6 +41,8 @@ class Batch:
         if sequence.cached_tokens is None:
             found = 0 if encode else len(request.source) or min(sequence.computed, len(request.prompt))
             sequence.cached_tokens = max(0, found - request.virtual_tokens)
+        sequence.published = len(shared)
+        sequence.slot = self._free_slots.pop() if self._free_slots else len(self.running)
         self.running[sequence.id] = sequence
         step.admit.add(
             sequence=sequence.id,
@@ -48,12 +55,13 @@ class Batch:
             source=request.source,
             source_blocks=sequence.source_blocks,
             encode=encode,
+            slot=sequence.slot,
         )
         return True
 
     def grow(self, sequence: Sequence) -> bool:
         """Find a block for its newest token, if that needs one."""
-        return self._extend(sequence, len(sequence.tokens), spare=0)
+        return self._extend(sequence, sequence.computed + sequence.remaining, spare=0)
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Find blocks for guesses up to this length, unless another sequence might then lack one for a token."""
@@ -80,29 +88,38 @@ class Batch:
             self.pool.release(sequence.held_blocks)
             sequence.forget_cache()
             self.dropped.append(sequence.id)
+            self._free_slots.append(sequence.slot)
+            for awaiting in self.awaiting:
+                awaiting.pop(sequence.id, None)
 
     def add_span(self, step: wire.Step, sequence: Sequence, count: int) -> None:
         start, end = sequence.computed, sequence.computed + count
-        sample = end == len(sequence.tokens) and sequence.request.max_new_tokens > 0
-        step.spans.add(
-            sequence=sequence.id,
-            start=start,
-            tokens=sequence.tokens[start:end],
-            new_blocks=sequence.blocks[sequence.sent_blocks :],
-            score=min(count, sequence.unscored),
-            sample=sample,
-            masks=[sequence.mask] if sample and sequence.mask else [],
-        )
-        sequence.sent_blocks = len(sequence.blocks)
+        request, carried = sequence.request, end > len(sequence.tokens)
+        sample = end >= len(sequence.tokens) and request.max_new_tokens > 0
+        tokens = sequence.tokens[start:end] or [0]
+        span = step.spans.add(sequence=sequence.id, start=start, tokens=tokens, sample=sample, carried=carried)
+        if sequence.sent_blocks < len(sequence.blocks):
+            span.new_blocks.extend(sequence.blocks[sequence.sent_blocks :])
+            sequence.sent_blocks = len(sequence.blocks)
+        if sequence.unscored:
+            span.score = max(0, min(count, len(request.prompt) - 1 - start))
+        if sample and sequence.mask:
+            span.masks.append(sequence.mask)
+        self.awaiting[-1][sequence.id] = sequence
         # Published before they are computed, for later spans of this same step: a layer caches every span's keys
         # and values before any span attends.
         self.count_computed(sequence, end)
 
     def count_computed(self, sequence: Sequence, end: int) -> None:
         """Guesses count only once they stand, so none that is rejected is ever shared."""
-        for block in range(sequence.computed // BLOCK_TOKENS, end // BLOCK_TOKENS):
-            self._publish(sequence.blocks[block], sequence.key(block))
         sequence.computed = end
+        self.publish_known(sequence)
+
+    def publish_known(self, sequence: Sequence) -> None:
+        """A block that ends in a carried token can be named only when that token has come."""
+        while (sequence.published + 1) * BLOCK_TOKENS <= min(sequence.computed, len(sequence.tokens)):
+            self._publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
+            sequence.published += 1
 
     def find_drafted(self, sequence: Sequence) -> None:
         """Pass over the blocks that the draft model has computed for another sequence."""

@@ -28,6 +28,10 @@ class Crashes:
     def isolated(self) -> list[int]:
         return [id for id, suspicion in self._suspects.items() if suspicion.isolated]
 
+    @property
+    def calm(self) -> bool:
+        return not self._suspects and self.rows == self._full_rows
+
     def shrink(self, step: wire.Step) -> bool:
         """Halve the steps after one that ran out of memory. False if they cannot be made smaller."""
         rows = min(self.rows, sum(len(span.tokens) for span in step.spans))

@@ -9,8 +9,6 @@ from tokenloom_router.scheduler.batch import Batch
 from tokenloom_router.scheduler.record import Record, best_length
 from tokenloom_router.scheduler.sequence import Sequence
 
-# Computing this many rows takes about as long as reading the weights once. In a smaller step, more rows are cheap.
-_CHEAP_ROWS = 16
 _FIRST_CHANCE = 0.7
 
 
@@ -55,8 +53,8 @@ class Drafter:
             elif span.sample:
                 sequence.draft.wanted, sequence.draft.barred = 0, True
 
-    def attach(self, step: wire.Step, rows: int) -> None:
-        """Give up to `rows` guesses to the step's spans, and drop the rest."""
+    def attach(self, step: wire.Step, rows: int) -> bool:
+        """Give up to `rows` guesses to the step's spans, and drop the rest. Returns whether it may have given any."""
         chosen = {sequence.id: sequence for sequence in self._chosen or ()}
         for span in step.spans if chosen else ():
             if sequence := chosen.get(span.sequence):
@@ -66,6 +64,11 @@ class Drafter:
                 span.masks.extend(sequence.draft.masks[: len(guesses)])
                 rows -= len(guesses)
         self.reset()
+        return bool(chosen)
+
+    def rests(self, batch: Batch) -> bool:
+        """In a large step, no row is cheap enough for a guess."""
+        return self._chosen is None and len(batch.running) >= self._speculation.cheap_rows
 
     def count(self, sequence: Sequence, guesses: int, standing: int) -> None:
         for record in self._record, sequence.draft.record:
@@ -77,9 +80,10 @@ class Drafter:
         self._chosen = None
 
     def _choose(self, batch: Batch) -> list[Sequence]:
-        if len(batch.running) >= _CHEAP_ROWS:
+        if self.rests(batch):
             return []
-        cost = sum(one.remaining for one in batch.running.values()) / _CHEAP_ROWS + self._speculation.draft_cost
+        speculation = self._speculation
+        cost = sum(one.remaining for one in batch.running.values()) / speculation.cheap_rows + speculation.draft_cost
         return [sequence for sequence in batch.running.values() if self._wants_guesses(batch, sequence, cost)]
 
     def _wants_guesses(self, batch: Batch, sequence: Sequence, cost: float) -> bool:
@@ -98,7 +102,8 @@ class Drafter:
         if wanted and speculation.draft_model:
             # It must first read what it has missed. Every running stream waits for that, and only this one gains.
             batch.find_drafted(sequence)
-            if (length - draft.computed) * speculation.draft_cost / _CHEAP_ROWS * len(batch.running) > left * saving:
+            steps = (length - draft.computed) * speculation.draft_cost / speculation.cheap_rows
+            if steps * len(batch.running) > left * saving:
                 return False
         draft.wanted = wanted if wanted and batch.reserve(sequence, length + wanted) else 0
         return draft.wanted > 0

@@ -3,9 +3,12 @@
 There is no prefill phase and no decode phase: a step closes the gap between each sequence's tokens and
 how many of them are computed. The tenant that has had the fewest tokens lately goes first, and a tenant's
 sequences go by priority and then by age.
+
+A step may be planned while the last is in flight. A token that is still being drawn is then named by its position.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tokenloom_common.config import Speculation
@@ -74,6 +77,7 @@ class Scheduler:
         self._crashes = Crashes(prefill_budget + streams)
         self._sequences: dict[int, Sequence] = {}
         self._matchers: dict[Sequence, Matcher] = {}
+        self._guessing = False  # Whether the last step has guesses, so that no one knows where its sequences will be.
         self._sat_out = 0  # Rows computed since a step last had room for every tenant.
         self.preemptions = self.guesses = self.standing_guesses = 0
 
@@ -98,6 +102,19 @@ class Scheduler:
         return not (self._sequences or self._batch.dropped)
 
     @property
+    def can_plan_ahead(self) -> bool:
+        """Whether there is a step to plan before the one in flight is answered.
+
+        If one sequence must wait for the answer, all do. Otherwise it would get a token only in every other step.
+        """
+        batch = self._batch
+        if not self._crashes.calm or (self._drafter and (self._guessing or not self._drafter.rests(batch))):
+            return False
+        if not all(one.carries or one.computed < len(one.tokens) for one in batch.running.values()):
+            return False
+        return self.waiting > 0 or any(one.remaining for one in batch.running.values())
+
+    @property
     def unmasked(self) -> dict[Sequence, Matcher]:
         """`plan` passes over these, or stops admitting at them, until they have their masks."""
         return {sequence: matcher for sequence, matcher in self._matchers.items() if matcher.mask is None}
@@ -106,6 +123,11 @@ class Scheduler:
         """Those that wait, in order."""
         found = self._tenants.active.get(tenant)
         return found.waiting if found else []
+
+    def resize_pool(self, blocks: int) -> None:
+        """To what shards that have just started hold."""
+        assert not self._batch.running
+        self._batch = Batch(blocks, self._paged)
 
     def add(self, sequence: Sequence) -> None:
         self._sequences[sequence.id] = sequence
@@ -128,6 +150,7 @@ class Scheduler:
         budget = self._short_step if self._tenants.shared else self._prefill_budget
         if drafter and (step := drafter.plan(self._batch, self._crashes.rows, budget)):
             return step
+        self._batch.awaiting.append({})
         tenants, shared = self._tenants.start_step(), self._tenants.shared
         plan = _Plan(self._crashes.rows, self._short_step if shared else self._prefill_budget, shared)
         if self._window:
@@ -141,7 +164,7 @@ class Scheduler:
                     self._preempt(self._most_dispensable(tenants))
             self._plan_tenants(plan, tenants)
         if drafter:
-            drafter.attach(plan.step, plan.rows)
+            self._guessing = drafter.attach(plan.step, plan.rows)
         plan.step.drop.extend(self._batch.dropped)
         self._batch.dropped.clear()
         return plan.step
@@ -152,8 +175,9 @@ class Scheduler:
             self._drafter.commit(self._batch, step, result)
             return events
         self._crashes.survived(step)
+        awaiting = self._batch.awaiting.popleft()
         for span, outcome in zip(step.spans, result.spans, strict=True):
-            if sequence := self._batch.running.get(span.sequence):  # Or else it was cancelled while the step ran.
+            if sequence := awaiting.get(span.sequence):
                 self._commit_span(sequence, span, outcome, events)
         return events
 
@@ -164,7 +188,7 @@ class Scheduler:
             return
         ended = False
         try:
-            for update in sequence.accept(outcome):
+            for update in sequence.accept(span, outcome):
                 events.append((sequence, update))
                 ended = update.finish is not None
         except RequestError as error:
@@ -174,12 +198,15 @@ class Scheduler:
             self.guesses += len(span.guesses)
             self.standing_guesses += len(outcome.sampled) - 1
             self._drafter.count(sequence, len(span.guesses), len(outcome.sampled) - 1)
-            self._batch.count_computed(sequence, len(sequence.tokens) - 1)
+            if span.guesses:
+                self._batch.count_computed(sequence, len(sequence.tokens) - 1)
+        self._batch.publish_known(sequence)
         if ended:
             self.release(sequence)
 
-    def restart(self, unanswered: wire.Step, out_of_memory: bool) -> Events:
+    def restart(self, in_flight: Iterable[wire.Step], out_of_memory: bool) -> Events:
         """The shards have lost all that they held. Returns the failure of the sequence to blame, if there is one."""
+        unanswered = _as_one(in_flight)
         for sequence in list(self._batch.running.values()):
             self._requeue(sequence)
         self._batch = Batch(self.pool.size, self._paged)
@@ -281,8 +308,10 @@ class Scheduler:
         plan.rows -= count
         if decoding:
             plan.prompt_rows -= cost * plan.shared
-        else:  # A prompt that is cut short leaves no room for a later one.
-            plan.prompt_rows = 0 if sequence.remaining else plan.prompt_rows - cost - int(count * (weight - 1))
+        elif sequence.computed < len(sequence.tokens):  # A prompt that is cut short leaves no room for a later one.
+            plan.prompt_rows = 0
+        else:
+            plan.prompt_rows -= cost + int(count * (weight - 1))
         self._tenants.charge(self._tenant_of(sequence), cost)
         return not decoding
 
@@ -306,3 +335,11 @@ class Scheduler:
 
     def _tenant_of(self, sequence: Sequence) -> Tenant:
         return self._tenants.active[sequence.request.tenant]
+
+
+def _as_one(steps: Iterable[wire.Step]) -> wire.Step:
+    """Either of two steps may have caused a crash. Steps go singly after one, so that a second tells more."""
+    spans, draft = dict[int, wire.Span](), False
+    for step in steps:
+        spans, draft = spans | {span.sequence: span for span in step.spans}, step.draft
+    return wire.Step(spans=spans.values(), draft=draft)

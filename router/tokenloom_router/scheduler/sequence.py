@@ -63,9 +63,11 @@ class Sequence:
         self.rank = request.priority, id  # Among its tenant's sequences, the lowest goes first.
         self.tokens = list(request.prompt)
         self.ending: Update | None = None  # Its only update, if it had ended before it was resumed.
-        self.computed = 0  # Tokens whose KV exists, or will when the step in flight ends.
+        self.computed = 0  # Tokens whose KV exists, or will when the steps in flight end.
+        self.slot = 0  # While it runs.
         self.blocks: list[int] = []
         self.sent_blocks = 0  # How many of them the shards know.
+        self.published = 0  # How many of them have been offered for sharing.
         self.source_blocks: list[int] = []
         self.passed = 0  # How many of the first blocks are behind the window, and back in the pool.
         self.cached_tokens: int | None = None  # Of the caller's tokens, those found cached when first admitted.
@@ -76,6 +78,8 @@ class Sequence:
         self._keys: list[bytes] = []
         self._stops = StopMatcher(request.stop, request.include_stop)
         self.matcher = Matcher(request.grammar, request.decoding.end_ids) if request.grammar else None
+        # Whether it can draw before the router has seen its last token. Masks and longer bans depend on that.
+        self.carries = not request.grammar and all(len(word) == 1 for word in request.decoding.bad_words)
         self.draft = Draft()
         self._calls, self._calls_begun = None, 0
         if request.call_syntax:
@@ -88,7 +92,10 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        return len(self.tokens) - self.computed
+        """Tokens to compute. A token that a step in flight draws is one, unless it is sure to be the last."""
+        if self.computed < len(self.tokens):
+            return len(self.tokens) - self.computed
+        return int(self.computed + 1 < len(self.request.prompt) + self.request.max_new_tokens)
 
     @property
     def generated(self) -> int:
@@ -124,7 +131,7 @@ class Sequence:
 
     def forget_cache(self) -> None:
         self.blocks, self.source_blocks = [], []
-        self.computed = self.sent_blocks = self.passed = 0
+        self.computed = self.sent_blocks = self.published = self.passed = 0
         self.draft.clear(0)
         if self.scored and self.unscored:
             del self.scored[1:]
@@ -147,7 +154,7 @@ class Sequence:
     def guess(self, token: int) -> None:
         self.draft.add(token, self.matcher, self.request.decoding.end_ids)
 
-    def accept(self, result: wire.SpanResult) -> Iterator[Update]:
+    def accept(self, span: wire.Span, result: wire.SpanResult) -> Iterator[Update]:
         """Take a span's result, token by token. Yields nothing in mid-prompt, and may raise a RequestError."""
         if result.all_banned:
             raise InvalidArgumentError(self._banning_field(), "leaves no token that may come next")
@@ -159,7 +166,7 @@ class Sequence:
             yield (update := self._append(token))
             if update.finish:
                 return
-        if not self.remaining:
+        if not self.request.max_new_tokens and span.start + len(span.tokens) == len(self.tokens):
             yield Update(self.choice, "", [], Finish.LENGTH)
 
     def _banning_field(self) -> str:

@@ -34,9 +34,7 @@ class Stack:
         self._exchange = exchange
         self._causal = causal
         self._blocks = limits.max_batch_total_tokens // BLOCK_TOKENS
-        # Beyond its budget of prompt tokens, a step has one token of each other sequence, or the rest of one source.
-        beyond = limits.max_concurrent_requests if causal else limits.max_input_tokens
-        self._rows = limits.max_batch_prefill_tokens + beyond
+        self._rows = limits.step_rows(encoder=not causal)
 
         self._head_parts = split(architecture.heads, exchange.ranks)
         self._hidden_parts = split_features(architecture.hidden, exchange.ranks)
@@ -46,11 +44,11 @@ class Stack:
         self._hidden = self._hidden_parts[exchange.rank]
 
         rotaries = {layer.rotary for layer in architecture.layers if layer.rotary}
-        self._rotaries = {rotary: tables.rotary_table(rotary, limits.max_total_tokens) for rotary in rotaries}
+        self._rotaries = {one: tables.rotary_table(one, limits.max_total_tokens).to(backend.device) for one in rotaries}
         self._distance_bias = None
         if buckets := architecture.distance_buckets:
             biases = weights.table("distance_bias", buckets.count, self._heads)
-            self._distance_bias = tables.distance_table(biases, buckets, causal)
+            self._distance_bias = tables.distance_table(biases, buckets, causal).to(backend.device)
         # An encoder is done with a layer's keys before the next layer starts, so one cache serves them all.
         self._scratch_cache = None if causal else self._new_cache()
         self._cross_attentions: list[Attention] = []

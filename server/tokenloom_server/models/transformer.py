@@ -7,7 +7,6 @@ from torch import Tensor
 
 from tokenloom_common.config import Limits
 from tokenloom_server.adapters import Adapters
-from tokenloom_server.config import LOGIT_ROWS
 from tokenloom_server.exchange import Exchange
 from tokenloom_server.models.description import ENCODER, Architecture
 from tokenloom_server.models.stack import Stack
@@ -29,6 +28,7 @@ class Transformer:
         exchange: Exchange,
         limits: Limits,
         vocab_size: int,
+        cpu_embedding: bool = False,
     ) -> None:
         """`vocab_size` is the served model's. A draft model may pad the same vocabulary to another size."""
         self.vocab_size = architecture.vocab_size
@@ -38,7 +38,7 @@ class Transformer:
         embedding = head = weights.matrix({"head": vocabulary})
         # Several ranks cut a tied table in two directions, so only a lone rank can keep one copy.
         if exchange.ranks > 1 or not weights.tied:
-            embedding = weights.matrix({"embedding": slice(0, architecture.vocab_size)}, inputs=hidden)
+            embedding = weights.matrix({"embedding": slice(0, architecture.vocab_size)}, hidden, on_host=cpu_embedding)
 
         common = backend, exchange, limits, embedding
         self._decoder = Stack(architecture, weights, *common, causal=True)
@@ -49,9 +49,9 @@ class Transformer:
         self.adapters = Adapters(weights, backend)
 
         self._head = ops = backend.program()
-        selected = exchange.buffer(LOGIT_ROWS, architecture.hidden, torch.float32, gathered=True)
-        normed = exchange.buffer(LOGIT_ROWS, architecture.hidden, backend.operand_dtype)
-        whole = exchange.buffer(LOGIT_ROWS, max(vocab_size, self.vocab_size), torch.float32, gathered=True)
+        selected = exchange.buffer(backend.logit_rows, architecture.hidden, torch.float32, gathered=True)
+        normed = exchange.buffer(backend.logit_rows, architecture.hidden, backend.operand_dtype)
+        whole = exchange.buffer(backend.logit_rows, max(vocab_size, self.vocab_size), torch.float32, gathered=True)
         whole[:, self.vocab_size :] = _NEVER
         self._logits, logits = whole[:, :vocab_size], whole[:, vocabulary]
         ops.select(self._decoder.residual[:, hidden], selected[:, hidden])
@@ -75,6 +75,6 @@ class Transformer:
         self._decoder.run(tokens, spans, {} if self._encoder else self.adapters.virtual_tokens, answered)
 
     def logits(self, rows: list[int]) -> Tensor:
-        """The logits for up to LOGIT_ROWS rows of the last `forward`, in the buffer's first rows."""
+        """The logits for up to `Backend.logit_rows` rows of the last `forward`, in the buffer's first rows."""
         self._head.run(rows)
         return self._logits

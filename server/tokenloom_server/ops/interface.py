@@ -4,7 +4,7 @@ A model is recorded once, as a `Program` of operations on fixed buffers, and the
 as many of the buffers' first rows as the step has.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -28,7 +28,7 @@ class Span(NamedTuple):
 
     start: int
     length: int
-    blocks: list[int]
+    blocks: Sequence[int]
     source_length: int = 0  # In an encoder, a span is its own source.
     source_blocks: Sequence[int] = ()
     adapter: int = 0  # 0 is none.
@@ -93,6 +93,8 @@ class Draw(NamedTuple):
     banned: list[int]
     top_logprobs: int | None  # None: no logprobs are needed.
     mask: bytes = b""  # A bit for each token that is allowed, lowest first, padded to 16. Empty allows all.
+    slot: int = 0  # Where in `Backend.latest` the token goes.
+    carried: bool = False  # Whether the history goes on with the token that is there.
 
 
 class Score(NamedTuple):
@@ -108,7 +110,7 @@ Drawn: TypeAlias = tuple[int, float, list[tuple[int, float]]]
 
 class Program(Protocol):
     def embed(self, table: Matrix, out: Tensor) -> None:
-        """out = table[ids]"""
+        """out = table[ids], where ~slot stands for the token in that slot of `Backend.latest`."""
 
     def add_positions(self, table: Matrix, out: Tensor) -> None:
         """out += table[positions]"""
@@ -154,6 +156,12 @@ class Program(Protocol):
 
 
 class Backend(Protocol):
+    @property
+    def latest(self) -> Tensor | None:
+        """Each sequence's last drawn token, on the device, if a step can start before the host has seen that."""
+
+    device: torch.device  # Of the buffers, and of every tensor in a `Norm` or an `Attention`.
+    logit_rows: int  # Logits are computed for this many rows at a time, which bounds their memory.
     dtype: torch.dtype  # Of the weights and the KV cache.
     operand_dtype: torch.dtype  # Of the activations that `linear` reads.
 
@@ -162,8 +170,13 @@ class Backend(Protocol):
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
         """Each output's codes depend on its own weights alone."""
 
-    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        """Copy a weight of [outputs, inputs], and its fp32 bias. A quantized one cannot serve as a table."""
+    def matrix(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False, on_host: bool = False
+    ) -> Matrix:
+        """Copy a weight of [outputs, inputs], and its fp32 bias.
+
+        A quantized one cannot serve as a table, and one `on_host` serves only as a table.
+        """
 
     def adapt(self, matrix: Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
         """From now on `linear` takes W + up down for W, on the rows of spans that name this adapter."""
@@ -176,5 +189,8 @@ class Backend(Protocol):
 
     def program(self) -> Program: ...
 
-    def sample(self, logits: Tensor, draws: list[Draw | Score]) -> list[Drawn | None]:
-        """One result for each row: None where a logit is not finite or every token is banned."""
+    def sample(self, logits: Tensor, draws: list[Draw | Score]) -> Iterable[Drawn | None]:
+        """One result for each row: None where a logit is not finite or every token is banned.
+
+        Only reading them waits for the device, and `logits` may be overwritten before then.
+        """

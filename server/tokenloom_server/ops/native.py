@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_server.config import LOGIT_ROWS
 from tokenloom_server.models.description import Activation, Experts
 from tokenloom_server.ops.interface import GROUP, Attention, Draw, Drawn, Matrix, Norm, Quantized, Routing, Score, Span
 from tokenloom_server.ops.kernel_paths import load_kernels
@@ -83,6 +84,10 @@ class NativeProgram:
 
 
 class NativeBackend:
+    device = torch.device("cpu")
+    latest = None
+    logit_rows = LOGIT_ROWS
+
     def __init__(
         self, path: str, dtype: torch.dtype, threads: int, spin: bool, sampler_threads: int | None = None
     ) -> None:
@@ -115,7 +120,9 @@ class NativeBackend:
         self._pool.quantize(weight.contiguous(), quantized)
         return quantized
 
-    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+    def matrix(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False, on_host: bool = False
+    ) -> Matrix:
         if isinstance(weight, Quantized):
             return self._pool.pack_codes(weight, torch.empty(0, 0, dtype=self.dtype), bias, gated, self._allocate)
         return self._pool.pack_values(weight.contiguous(), bias, gated, self._allocate)

@@ -1,4 +1,4 @@
-"""The torch backend: short and plain, and the reference for the others. Its output is not exact."""
+"""The torch backend: short and plain, the reference for the others, and the way onto any device. It is not exact."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tokenloom_common.config import BLOCK_TOKENS
+from tokenloom_server.config import LOGIT_ROWS
 from tokenloom_server.models.description import Activation, Experts
 from tokenloom_server.ops.interface import GROUP, Attention, Draw, Drawn, Norm, Quantized, Score, Span
 from tokenloom_server.ops.reference_sampler import sample_row
@@ -47,7 +48,8 @@ class _Routing:
 
 
 class TorchProgram:
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._operations: list[Callable[[_Batch], object]] = []
 
     def _assign(self, out: Tensor, compute: Callable[[_Batch], Tensor], add: bool = False) -> None:
@@ -55,7 +57,7 @@ class TorchProgram:
         self._operations.append(lambda batch: write(out[: batch.rows], compute(batch)))
 
     def embed(self, table: _Matrix, out: Tensor) -> None:
-        self._assign(out, lambda batch: table.weight[batch.ids])
+        self._assign(out, lambda batch: table.weight[torch.tensor(batch.ids, device=table.weight.device)])
 
     def add_positions(self, table: _Matrix, out: Tensor) -> None:
         self._assign(out, lambda batch: table.weight[batch.positions], add=True)
@@ -119,16 +121,21 @@ class TorchProgram:
         positions = [span.start + offset for span in spans for offset in range(span.length)]
         adapters = [span.adapter for span in spans for _ in range(span.length)]
         batch = _Batch(len(ids), ids, spans, positions, adapters)
-        for operation in self._operations:
-            operation(batch)
+        with self._device:
+            for operation in self._operations:
+                operation(batch)
 
 
 class TorchBackend:
-    def __init__(self, dtype: torch.dtype) -> None:
+    latest = None
+    logit_rows = LOGIT_ROWS
+
+    def __init__(self, dtype: torch.dtype, device: str | torch.device = "cpu") -> None:
+        self.device = torch.device(device)
         self.dtype = self.operand_dtype = dtype
 
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-        return torch.zeros(rows, columns, dtype=dtype)
+        return torch.zeros(rows, columns, dtype=dtype, device=self.device)
 
     def quantize(self, weight: Tensor, bits: int) -> Quantized:
         inputs, top = weight.shape[1], (1 << bits) - 1
@@ -139,26 +146,30 @@ class TorchBackend:
         codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, top)
         return Quantized(codes.flatten(1).byte(), scales, zeros.byte(), bits, inputs)
 
-    def matrix(self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False) -> _Matrix:
+    def matrix(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False, on_host: bool = False
+    ) -> _Matrix:
         """A quantized weight is widened again, so it saves nothing here, and its inputs are not rounded."""
         if isinstance(weight, Quantized):
             weight = dequantize(weight).to(self.dtype)
-        return _Matrix(weight.clone(memory_format=torch.contiguous_format), bias, gated)
+        weight = weight.to("cpu" if on_host else self.device, memory_format=torch.contiguous_format, copy=True)
+        return _Matrix(weight, None if bias is None else bias.to(self.device), gated)
 
     def adapt(self, matrix: _Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
-        matrix.adapters[adapter] = down, up
+        matrix.adapters[adapter] = down.to(self.device), up.to(self.device)
 
     def forget(self, matrix: _Matrix, adapter: int) -> None:
         matrix.adapters.pop(adapter, None)
 
     def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
-        return torch.empty(blocks, BLOCK_TOKENS, 2, kv_heads, head_dim, dtype=self.dtype)
+        return torch.empty(blocks, BLOCK_TOKENS, 2, kv_heads, head_dim, dtype=self.dtype, device=self.device)
 
     def program(self) -> TorchProgram:
-        return TorchProgram()
+        return TorchProgram(self.device)
 
     def sample(self, logits: Tensor, draws: list[Draw | Score]) -> list[Drawn | None]:
-        return [sample_row(logits[row], draw) for row, draw in enumerate(draws)]
+        # On the host, since it needs float64, which some devices lack.
+        return [sample_row(row, draw) for row, draw in zip(logits[: len(draws)].cpu(), draws, strict=True)]
 
 
 def dequantize(weight: Quantized) -> Tensor:

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 from http import HTTPStatus
-from importlib.metadata import version
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from tokenloom_common import VERSION
 from tokenloom_router.api.http.body import Json
 from tokenloom_router.api.http.route import Route
 
@@ -42,7 +42,7 @@ def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
     about = "OpenAI's and TGI's protocols. A null field is unset, and an unknown one is refused by name."
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Tokenloom", "version": version("tokenloom-server"), "description": about},
+        "info": {"title": "Tokenloom", "version": VERSION, "description": about},
         "paths": paths,
         "components": {"schemas": shared["$defs"], "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
     }

@@ -1,8 +1,8 @@
 """inference.GRPCInferenceService."""
 
 from collections.abc import AsyncIterator
-from importlib.metadata import version
 
+from tokenloom_common import VERSION
 from tokenloom_router.api.grpc_errors import Context, serving
 from tokenloom_router.api.kserve import dialects, replies
 from tokenloom_router.api.kserve import inference_pb2 as pb
@@ -24,7 +24,7 @@ class Inference(pb_grpc.GRPCInferenceServiceServicer):
 
     async def ServerMetadata(self, request: pb.ServerMetadataRequest, context: Context) -> pb.ServerMetadataResponse:
         async with serving(self._gate, context, "ServerMetadata"):
-            return pb.ServerMetadataResponse(name="tokenloom", version=version("tokenloom-server"))
+            return pb.ServerMetadataResponse(name="tokenloom", version=VERSION)
 
     async def ModelReady(self, request: pb.ModelReadyRequest, context: Context) -> pb.ModelReadyResponse:
         try:

@@ -1,0 +1,90 @@
+"""The backend's face, and its memory."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tokenloom_common.config import BLOCK_TOKENS, Limits
+from tokenloom_server.gpu.attention import Attentions
+from tokenloom_server.gpu.batch import Batch
+from tokenloom_server.gpu.device import Device
+from tokenloom_server.gpu.matrix import Matrix
+from tokenloom_server.gpu.products import Products
+from tokenloom_server.gpu.program import TritonProgram
+from tokenloom_server.gpu.rounding import quantize
+from tokenloom_server.gpu.sampling import start_sampling
+from tokenloom_server.ops.interface import Draw, Drawn, Quantized, Score
+
+_SPARE_BLOCKS = 4  # A decoder's first tokens are no part of the total, and two tables each round up.
+
+
+class TritonBackend:
+    """A start is: record the programs, `rehearse`, `make_pool`, `capture`."""
+
+    logit_rows = 256
+
+    def __init__(self, device: Device, dtype: torch.dtype, limits: Limits, rows: int, adapters: bool) -> None:
+        """No step has more than `rows`. Without `adapters`, none can be loaded."""
+        self.device, self._device = device.place, device
+        self.dtype = self.operand_dtype = dtype
+        self.latest: Tensor = torch.zeros(limits.max_concurrent_requests, dtype=torch.int32, device=self.device)
+        self._adapters = adapters
+        blocks = limits.max_total_tokens // BLOCK_TOKENS + _SPARE_BLOCKS
+        self.products = Products(device, dtype, rows, adapters)
+        self._attentions = Attentions(device, blocks * BLOCK_TOKENS)
+        # In an encoder, a span's blocks are listed twice.
+        self._batch = Batch(device, rows, 2 * limits.max_concurrent_requests * blocks, self.products.places)
+        self._caches: list[Tensor] = []
+        self._programs: list[TritonProgram] = []
+
+    def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(rows, columns, dtype=dtype, device=self.device)
+
+    def quantize(self, weight: Tensor, bits: int) -> Quantized:
+        return quantize(weight, bits, self.device)
+
+    def matrix(
+        self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False, on_host: bool = False
+    ) -> Matrix:
+        if on_host:
+            return Matrix.pack(weight, bias, gated, lambda tensor: self._device.reachable(tensor.contiguous()))
+        return Matrix.pack(weight, bias, gated, partial(Tensor.to, device=self.device, copy=True))
+
+    def adapt(self, matrix: Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
+        self.products.adapt(matrix, adapter, down, up)
+
+    def forget(self, matrix: Matrix, adapter: int) -> None:
+        self.products.forget(matrix, adapter)
+
+    def kv_cache(self, blocks: int, kv_heads: int, head_dim: int) -> Tensor:
+        """It has no blocks until `make_pool`."""
+        cache = torch.empty(0, kv_heads, 2, BLOCK_TOKENS, head_dim, dtype=self.dtype, device=self.device)
+        self._caches.append(cache)
+        return cache
+
+    def program(self) -> TritonProgram:
+        self._programs.append(TritonProgram(self._device, self._batch, self.products, self._attentions, self.latest))
+        return self._programs[-1]
+
+    def sample(self, logits: Tensor, draws: list[Draw | Score]) -> Iterator[Drawn | None]:
+        return start_sampling(self._device, logits, draws, self.latest)
+
+    def rehearse(self) -> None:
+        """Compiles and loads the kernels, and has NCCL take its buffers."""
+        for program in self._programs:
+            program.rehearse(1, self._adapters)
+
+    def affordable_blocks(self, fraction: float) -> int:
+        block_bytes = sum(cache.shape[1:].numel() for cache in self._caches) * self.dtype.itemsize
+        return max(0, self._device.spare_bytes(fraction) // block_bytes)
+
+    def make_pool(self, blocks: int) -> None:
+        for cache in self._caches:
+            cache.resize_(blocks, *cache.shape[1:])
+        self._batch.blocks = blocks
+
+    def capture(self, sizes: Sequence[int]) -> None:
+        for program in self._programs:
+            program.capture(sizes, self._adapters)

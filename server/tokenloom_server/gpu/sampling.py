@@ -1,0 +1,82 @@
+"""Packs a step's draws for the sampling kernel, and reads what it drew."""
+
+import math
+import struct
+from array import array
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from tokenloom_server.gpu.device import Device
+from tokenloom_server.gpu.kernels import launch
+from tokenloom_server.gpu.kernels.sampler import LARGEST, OPTIONS, sample
+from tokenloom_server.ops.interface import Draw, Drawn, Score
+
+_OPTIONS = struct.Struct("<iiQ8i8f")  # In the kernel's order.
+_BLOCK = 8192
+
+
+def start_sampling(device: Device, logits: Tensor, draws: list[Draw | Score], latest: Tensor) -> Iterator[Drawn | None]:
+    vocab = logits.shape[1]
+    tops = [-1 if draw.top_logprobs is None else min(draw.top_logprobs, vocab) for draw in draws]
+    options, lists = bytearray(), bytearray()
+    for draw, top in zip(draws, tops, strict=True):
+        if isinstance(draw, Score):
+            options += _OPTIONS.pack(draw.target, top, *[0] * 17)
+            continue
+        at = len(draws) * OPTIONS.value + len(lists) // 4
+        options += _OPTIONS.pack(-1, top, draw.noise_key, *_append_lists(lists, at, draw), *_reals(draw, vocab))
+
+    words = torch.frombuffer(options + lists, dtype=torch.int32)
+    device.upload(words, packed := torch.empty_like(words, device=device.place))
+    scratch = logits.new_empty(len(draws), logits.stride(0))
+    results = packed.new_empty(len(draws), 2 + 2 * max(0, *tops))
+    block = min(next_power_of_2(vocab), _BLOCK)
+    launch(
+        sample,
+        (len(draws),),
+        *(logits, logits.stride(0), packed, scratch, torch.empty_like(scratch, dtype=torch.int32), latest),
+        *(results, results.stride(0)),
+        VOCAB=vocab,
+        BLOCK=block,
+        num_warps=max(block // 512, 1),
+    )
+    return _read(device.download(results), tops)
+
+
+def _append_lists(lists: bytearray, at: int, draw: Draw) -> tuple[int, ...]:
+    """Returns the options from SLOT to MASKED."""
+    sampling = draw.sampling
+    penalized = sampling.repetition_penalty != 1 or bool(sampling.frequency_penalty or sampling.presence_penalty)
+    history = draw.history if penalized else draw.history[:0]
+    lists += array("i", [id for id, _ in sampling.logit_bias])
+    lists += array("f", [bias for _, bias in sampling.logit_bias])
+    lists += history.tobytes()
+    lists += array("i", draw.banned)
+    lists += draw.mask + bytes(-len(draw.mask) % 4)
+    lengths = len(sampling.logit_bias), len(history), draw.prompt_length, len(draw.banned)
+    return draw.slot, penalized and draw.carried, at, *lengths, bool(draw.mask)
+
+
+def _reals(draw: Draw, vocab: int) -> tuple[float, ...]:
+    sampling, largest = draw.sampling, LARGEST.value
+    # Neither zero nor infinite, since it multiplies both zero and a banned token's infinity.
+    scale = min(max(math.log2(math.e) / sampling.temperature, 1e-30), largest) if sampling.temperature else 0
+    most_surprise = abs(math.log2(sampling.min_p)) if sampling.min_p else largest
+    filters = sampling.top_k if sampling.top_k < vocab else 0, sampling.top_p, most_surprise, sampling.typical_p
+    repetition = min(max(sampling.repetition_penalty, 1e-37), 1e37)  # A GPU's division flushes what lies beyond.
+    return scale, *filters, repetition, sampling.frequency_penalty, sampling.presence_penalty
+
+
+def _read(wait: Callable[[], Tensor], tops: list[int]) -> Iterator[Drawn | None]:
+    results = wait()
+    ids, logprobs = results[:, ::2].tolist(), results.view(torch.float32)[:, 1::2].tolist()
+    for (token, *top_ids), (logprob, *top_logprobs), top in zip(ids, logprobs, tops, strict=True):
+        if token < 0:
+            yield None
+        elif top < 0:
+            yield token, 0.0, []
+        else:
+            yield token, logprob, list(zip(top_ids[:top], top_logprobs[:top], strict=True))

@@ -1,0 +1,29 @@
+"""Where these tests run."""
+
+import os
+
+import torch
+
+from tokenloom_common.config import Limits
+from tokenloom_server.gpu.backend import TritonBackend
+from tokenloom_server.gpu.device import Cuda, Device
+
+ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
+if ON_GPU and not torch.cuda.is_available():
+    raise RuntimeError("there is no GPU; make kernel-check runs these tests without one")
+
+# The interpreter's products are wrong in bfloat16.
+DTYPES = [torch.float16, torch.float32, *[torch.bfloat16] * ON_GPU]
+# Several servers may be sharing a GPU.
+FLAGS = "--backend", "triton", *(["--device", "cuda", "--cuda-memory-fraction", 0.2] if ON_GPU else ["--device", "cpu"])
+SHARDS = min(torch.cuda.device_count(), 3) if ON_GPU else 3
+
+
+def device():
+    return Cuda(torch.device("cuda", 0)) if ON_GPU else Device(torch.device("cpu"))
+
+
+def backend(dtype, adapters=False):
+    made = TritonBackend(device(), dtype, Limits(1199, 1200, 1200, 1200, 64, 1199, 1199), 1200, adapters)
+    made.make_pool(1)
+    return made

@@ -1,0 +1,69 @@
+"""Every kernel compiles to a binary that fits its GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import checkpoints
+import packed
+from gpu.compiling import SHARED_MEMORY
+from servers import extended
+from test_families import OPTIONS
+from tokenloom_server.gpu import kernels
+
+# Heads as in real models, and other sizes as divisible as theirs: the binaries are then the same.
+REAL = checkpoints.LLAMA | {"vocab_size": 8192, "hidden_size": 256, "intermediate_size": 512, "head_dim": 128}
+REAL |= {"num_attention_heads": 8, "num_hidden_layers": 1}
+
+
+def compiled(capability, folder, *options):
+    command = [sys.executable, "-m", "gpu.compiling", str(capability), folder, *options]
+    env = os.environ | {"TRITON_INTERPRET": "0"}
+    result = subprocess.run(command, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[1])
+    assert result.returncode == 0, result.stderr[-6000:]
+    binaries = [json.loads(line) for line in result.stdout.splitlines()]
+    assert all(one["elf"] and one["shared"] <= SHARED_MEMORY[capability] for one in binaries), binaries
+    return binaries
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_every_kernel_compiles_and_multiplies_on_tensor_cores_while_it_loads(capability, tmp_path):
+    model = checkpoints.random_model("qwen3_moe", REAL, num_experts=8, moe_intermediate_size=64, num_experts_per_tok=2)
+    folder = checkpoints.save(model.bfloat16(), tmp_path)
+    binaries = compiled(capability, folder)
+    source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
+    public = set(re.findall(r"@triton.jit.*\ndef ([a-z]\w+)", source)) - {"tanh"}
+    assert {one["name"] for one in binaries} == public
+    multiplying = [one for one in binaries if one["name"] in ("product", "product_by_runs", "attend")]
+    assert all(one["wgmma" if capability == 90 else "mma.sync"] and one["cp.async"] for one in multiplying), multiplying
+
+
+@pytest.mark.parametrize("capability", [extended(80), extended(86), extended(90)])
+@pytest.mark.parametrize(
+    ("family", "sizes", "dtype", "options"),
+    [
+        ("llama", REAL, torch.bfloat16, ["adapters"]),
+        ("llama", REAL | {"head_dim": 64}, torch.float16, ["int4"]),
+        ("mixtral", REAL, torch.bfloat16, ["int8"]),
+        ("gemma2", REAL | {"head_dim": 256, "num_hidden_layers": 2}, torch.bfloat16, []),
+        ("llama", REAL, torch.float32, []),
+        ("bloom", None, torch.float16, []),
+        ("t5", None, torch.float32, []),
+    ],
+    ids=lambda value: "" if isinstance(value, dict) else str(value),
+)
+def test_each_option_compiles(family, sizes, dtype, options, capability, tmp_path):
+    model = checkpoints.random_model(family, sizes, **{} if family == "llama" else OPTIONS[family])
+    assert compiled(capability, checkpoints.save(model.to(dtype), tmp_path), *options)
+
+
+@pytest.mark.parametrize("capability", [extended(80), extended(90)])
+def test_act_order_compiles(capability, tmp_path):
+    folder = packed.save(checkpoints.random_model("llama", packed.SIZES).half(), tmp_path, "gptq", act_order="shared")
+    assert compiled(capability, folder)

@@ -1,0 +1,165 @@
+"""Whole servers on the triton backend. The interpreter is slow, so on a GPU they get longer work."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+import torch
+
+import checkpoints
+import packed
+from comparing import PROMPT, alone, assert_accurate, assert_same, in_a_crowd, logprobs
+from gpu.place import FLAGS, ON_GPU, SHARDS
+from servers import PATIENCE, Server, eventually, extended, request, stream_bits
+from tokenloom.v1 import generation_pb2 as pb
+from tokenloom_server.models.families import FAMILIES
+
+PLAIN = "--cuda-graphs", 0, "--steps-in-flight", 1
+PADDED = () if ON_GPU else ("--cuda-graphs", "2,8")
+HALF = "bfloat16" if ON_GPU else "float16"
+SMALL = checkpoints.LLAMA | ({} if ON_GPU else {"num_hidden_layers": 1})
+
+
+def assert_briefly_accurate(server, model, adapter=""):
+    if ON_GPU:
+        assert_accurate(server, model, adapter=adapter)
+        return
+    prompt, seq2seq = PROMPT[:45], model.config.is_encoder_decoder
+    fields = {"max_new_tokens": 5, "prompt_logprobs": not seq2seq, "logprobs": True, "model": adapter}
+    response = server.generate(prompt, ignore_eos=True, temperature=1, seed=0, **fields)
+    (choice,) = response.choices
+    ours = torch.tensor([token.logprob for token in [*response.prompt_logprobs[1:], *choice.tokens]])
+    start = [model.generation_config.decoder_start_token_id] if seq2seq else prompt
+    torch.testing.assert_close(ours, logprobs(model, [*start, *choice.token_ids], prompt * seq2seq), atol=1e-3, rtol=0)
+
+
+def requests(**fields):
+    common = {"top_logprobs": 1, "ignore_eos": True, "temperature": 1, "seed": 7} | fields
+    few = {"logit_bias": dict.fromkeys(range(270, 273), 30)}
+    return [
+        request(PROMPT[:30], max_new_tokens=9, repetition_penalty=1.5, frequency_penalty=2, **few | common),
+        request(PROMPT[30:44], max_new_tokens=30, min_new_tokens=4, stop=["k"], **few | common),
+        request(PROMPT[50:65], max_new_tokens=30, min_new_tokens=3, stop_token_ids=[270, 271], **few | common),
+        request(PROMPT[:20], max_new_tokens=4, **common),
+    ]
+
+
+def one_by_one(server, **fields):
+    return [server.stub.Generate(one, timeout=PATIENCE) for one in requests(**fields)]
+
+
+def together(server, **fields):
+    return server.stub.GenerateBatch(pb.GenerateBatchRequest(requests=requests(**fields)), timeout=300).responses
+
+
+def test_a_tiny_model_matches_transformers(tiny_folder):
+    with Server(tiny_folder, *FLAGS, *PADDED, "--cpu-embedding") as server:
+        assert_briefly_accurate(server, checkpoints.random_model())
+        info = server.info()
+        assert (info.backend, info.device, "exact" in info.features) == ("triton", "cuda" if ON_GPU else "cpu", True)
+        assert info.limits.max_batch_total_tokens == 128 * 640, "the pool takes all that a full queue could use"
+
+
+def test_padding_and_two_steps_in_flight_change_no_bit_through_a_cancel_a_stop_a_preemption_and_a_crash(tmp_path):
+    folder, flags = checkpoints.save(checkpoints.random_model("llama", SMALL), tmp_path), (*FLAGS, "--dtype", HALF)
+    long = {"max_new_tokens": 600 if ON_GPU else 10, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": True}
+    with Server(folder, *flags, *PLAIN) as server:
+        expected = one_by_one(server)
+        assert [one.choices[0].finish_reason for one in expected[1:3]] == [
+            pb.FINISH_REASON_STOP_SEQUENCE,
+            pb.FINISH_REASON_STOP_TOKEN,
+        ]
+        calm = stream_bits(server.stream([5], **long))
+    squeezed = "--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 624 if ON_GPU else 80
+    with Server(folder, *flags, *PADDED, *squeezed, "--num-shard", min(SHARDS, 2)) as server:
+        # On a GPU the pool is larger, and these take it up.
+        cancelled = [server.stream(PROMPT[at : at + 15], ignore_eos=True) for at in range(34 if ON_GPU else 1)]
+        next(cancelled[0])
+        with ThreadPoolExecutor(1) as pool:
+            crowd = pool.submit(together, server)
+            eventually(lambda: server.metrics()["vllm:num_preemptions_total"] > 0)
+            for call in cancelled:
+                call.cancel()
+            assert_same(crowd.result(), expected)
+
+        messages = [next(stream := server.stream([5], **long))]
+        random.Random(0).choice(server.ranks).kill()
+        assert stream_bits([*messages, *stream]) == calm
+        assert server.metrics()["tokenloom_shard_restarts_total"] == 1
+        assert server.metrics()["tokenloom_kv_blocks held"] == 0
+
+
+def test_the_pool_takes_what_its_share_of_the_memory_leaves(tiny_folder):
+    """The share is of the host's memory under the interpreter, and of what torch has not taken on a GPU."""
+    total = torch.cuda.mem_get_info()[1] if ON_GPU else psutil.virtual_memory().total
+    token_bytes, wanted = 2 * 2 * 2 * 22 * 4, 3e9 if ON_GPU else 5e6
+    flags = *FLAGS, *PLAIN, "--max-concurrent-requests", 8192, "--cuda-memory-fraction"
+    with Server(tiny_folder, *flags, wanted / total) as server:
+        pool = server.info().limits.max_batch_total_tokens
+        assert (0.2 if ON_GPU else 0.99) < pool * token_bytes / wanted <= 1
+        assert server.log("The KV pool holds")["blocks"] * 16 == pool
+    assert "too little memory" in Server(tiny_folder, *flags, 1e5 / total).failure()
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_is_accurate_and_exact(family, tmp_path):
+    from test_families import OPTIONS
+
+    model = checkpoints.random_model(family, **OPTIONS[family])
+    folder = checkpoints.save(model, tmp_path)
+    with Server(folder, *FLAGS, *PLAIN) as server:
+        assert_briefly_accurate(server, model)
+        expected = one_by_one(server)
+    with Server(folder, *FLAGS, *PADDED, "--num-shard", SHARDS, "--max-batch-prefill-tokens", 29) as server:
+        assert_same(together(server), expected)
+
+
+@pytest.mark.extended
+def test_every_request_feature_is_exact(tiny_folder):
+    with Server(tiny_folder, *FLAGS, *PLAIN, "--dtype", HALF) as server:
+        expected = alone(server)
+    squeezed = "--num-shard", SHARDS if ON_GPU else 1, "--max-batch-prefill-tokens", 47, "--max-batch-total-tokens", 320
+    with Server(tiny_folder, *FLAGS, *PADDED, "--dtype", HALF, *squeezed) as server:
+        assert_same(in_a_crowd(server, crowd=32 if ON_GPU else 4), expected)
+
+
+@pytest.mark.extended
+def test_adapters_match_peft_and_are_exact_when_mixed(tmp_path):
+    from test_adapters import serve
+
+    arguments, oracles = serve("llama", tmp_path)
+    with Server(*arguments, *FLAGS, *PLAIN) as server:
+        for name, oracle in oracles.items():
+            assert_briefly_accurate(server, oracle, name)
+        mixed = [requests(model=name)[0] for name in oracles]
+        expected = [server.stub.Generate(one, timeout=PATIENCE) for one in mixed]
+    with Server(*arguments, *FLAGS, *PADDED, "--num-shard", min(SHARDS, 2)) as server:
+        assert_same(server.stub.GenerateBatch(pb.GenerateBatchRequest(requests=mixed), timeout=300).responses, expected)
+
+
+@pytest.mark.parametrize("kind", [extended("int4"), extended("gptq")])
+def test_quantized_weights_are_exact(kind, tmp_path):
+    model = checkpoints.random_model("llama", packed.SIZES)
+    folder = (
+        packed.save(model, tmp_path, kind, act_order="own") if kind == "gptq" else checkpoints.save(model, tmp_path)
+    )
+    with Server(folder, *FLAGS, *PLAIN, "--quantize", kind) as server:
+        if kind == "gptq":  # The oracle now has the weights that the codes stand for.
+            assert_briefly_accurate(server, model)
+        expected = one_by_one(server)
+    with Server(folder, *FLAGS, *PADDED, "--quantize", kind, "--num-shard", SHARDS) as server:
+        assert_same(together(server), expected)
+
+
+@pytest.mark.parametrize("drafted", [extended(False), extended(True)])
+def test_guesses_change_no_bit(drafted, tiny_folder, tmp_path):
+    draft = checkpoints.save(checkpoints.random_model("llama", SMALL | {"hidden_size": 16}), tmp_path)
+    fields = {"max_new_tokens": 20, "logit_bias": {270: 30, 271: 27}, "temperature": 1, "seed": 3, "logprobs": True}
+    with Server(tiny_folder, *FLAGS, *PLAIN) as server:
+        expected = stream_bits(server.stream(PROMPT[:9], **fields))
+    guessing = ("--draft-model", draft) if drafted else ("--speculate", 4)
+    with Server(tiny_folder, *FLAGS, *PADDED, *guessing, "--num-shard", min(SHARDS, 2)) as server:
+        assert stream_bits(server.stream(PROMPT[:9], **fields)) == expected
+        assert server.metrics()["vllm:spec_decode_num_accepted_tokens_total"] > 0

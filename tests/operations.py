@@ -1,0 +1,61 @@
+"""Single operations on any backend, and inputs for them."""
+
+import torch
+
+from tokenloom_server.exchange import Exchange
+from tokenloom_server.models.description import Experts
+from tokenloom_server.ops.interface import BIAS_MARGIN, GROUP, Norm, Quantized, Span
+from tokenloom_server.ops.reference import TorchBackend
+
+REFERENCE = TorchBackend(torch.float32)
+
+
+def buffer(backend, values, dtype):
+    return Exchange(backend).buffer(*values.shape, dtype).copy_(values)
+
+
+def linear(backend, x, weight, bias=None, gated=False, activation=None, onto=None, out_dtype=torch.float32, lora=()):
+    """`lora` has each row's pair of factors, or None."""
+    shape = len(x), len(weight.codes if isinstance(weight, Quantized) else weight) // (1 + gated)
+    out = buffer(backend, torch.zeros(shape) if onto is None else onto, out_dtype)
+    program, matrix = (
+        backend.program(),
+        backend.matrix(weight if isinstance(weight, Quantized) else weight.to(backend.dtype), bias, gated),
+    )
+    program.linear(buffer(backend, x, backend.operand_dtype), matrix, out, activation, onto is not None)
+    adapters = {id(factors): factors for factors in lora if factors}
+    numbers = {key: number for number, key in enumerate(adapters, 1)}
+    for key, factors in adapters.items():
+        backend.adapt(matrix, numbers[key], *(factor.to(backend.dtype) for factor in factors))
+    program.run([0] * len(x), [Span(0, 1, [0], adapter=numbers.get(id(factors), 0)) for factors in lora])
+    return out.to("cpu", copy=True)
+
+
+def codes(outputs, inputs, bits, order=None):
+    groups = -(-(inputs if order is None else len(order)) // GROUP)
+    values, zeros = (torch.randint(2**bits, (outputs, width), dtype=torch.uint8) for width in (groups * GROUP, groups))
+    values[0], zeros[0], values[1], zeros[1] = 2**bits - 1, 0, 0, 2**bits - 1  # The sums nearest to overflowing.
+    return Quantized(values, (torch.randn(outputs, groups) / 2**bits).half(), zeros, bits, inputs, order)
+
+
+def head_norm(seed):
+    return Norm(1 + torch.randn(22, generator=torch.Generator().manual_seed(seed)) / 9, None, 1e-3, centered=False)
+
+
+def distance_bias():
+    inner = torch.randn(3, 81, generator=torch.Generator().manual_seed(3))
+    return torch.nn.functional.pad(inner, (BIAS_MARGIN, BIAS_MARGIN), mode="replicate")
+
+
+def mixture(backend, x, logits, weights, normalize):
+    experts = Experts(len(weights), 3, 0, normalize)
+    spread = buffer(backend, x.repeat(3, 1), backend.operand_dtype)
+    slots, out = (buffer(backend, torch.ones(len(x) * count, weights.shape[1]), torch.float32) for count in (3, 1))
+    program = backend.program()
+    routing = program.route(
+        buffer(backend, logits, torch.float32), buffer(backend, x, backend.operand_dtype), experts, spread
+    )
+    program.expert_linear(spread, [backend.matrix(weight.to(backend.dtype)) for weight in weights], routing, slots)
+    program.merge(slots, routing, out)
+    program.run([0] * len(x))
+    return out.cpu()
