@@ -8,7 +8,7 @@ RUN python -m venv /opt/tokenloom
 ENV PATH=/opt/tokenloom/bin:$PATH PIP_NO_CACHE_DIR=1
 WORKDIR /source
 
-# The variants differ only in torch, whose CUDA build brings its own libraries. It is pip's default, and is
+# The variants differ chiefly in torch, whose CUDA build brings its own libraries. It is pip's default, and is
 # several gigabytes larger, so the CPU variant must not get it by mistake.
 ARG VARIANT=cpu
 ARG TORCH_INDEX_URL
@@ -26,6 +26,11 @@ COPY . .
 RUN pip install --constraint constraints.txt .
 
 FROM ${BASE}
+# Triton builds its launchers at run time.
+ARG VARIANT=cpu
+RUN if [ "$VARIANT" = cuda ]; then \
+      apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -r /var/lib/apt/lists; \
+    fi
 RUN useradd --uid 10001 --user-group --no-create-home --home-dir /tmp tokenloom \
  && install --directory --owner 10001 --group 10001 /data
 COPY --from=build /opt/tokenloom /opt/tokenloom

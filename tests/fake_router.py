@@ -21,13 +21,13 @@ ENDLESS = 100_000
 
 
 class Router:
-    def __init__(self, places, max_connection_age):
+    def __init__(self, places, max_connection_age, steps_in_flight):
         self.shard, self.scheduler = fake_shard.FakeShard(), Scheduler(ENDLESS // 16, 64, places)
         self.steps, self._sent = 0, []
         self.unpaused = asyncio.Event()
         self.unpaused.set()
         self.listeners = Listeners(Listen("127.0.0.1", 0, 0, 1 << 20, max_connection_age), set_loaded=None)
-        self.engine = Engine(self.scheduler, self.listeners.metrics)
+        self.engine = Engine(self.scheduler, self.listeners.metrics, steps_in_flight)
         template = ChatTemplate(checkpoints.CHAT_TEMPLATE, checkpoints.CHAT_TEMPLATE, {})
         text = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, 1, (), {}, (), (), template)
         limits = Limits(ENDLESS - 1, ENDLESS, 64, ENDLESS, places, ENDLESS - 1, ENDLESS - 1)
@@ -54,8 +54,8 @@ class Router:
 
 
 @asynccontextmanager
-async def running(places=256, max_connection_age=600):
-    router = Router(places, max_connection_age)
+async def running(places=256, max_connection_age=600, steps_in_flight=1):
+    router = Router(places, max_connection_age, steps_in_flight)
     await router.listeners.open()
     router.listeners.gate.open(router.service)
     loop = asyncio.create_task(router.engine.run(router))

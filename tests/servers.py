@@ -191,7 +191,7 @@ class Server:
         return self.stub.Generate(request(prompt, **fields), timeout=PATIENCE)
 
     def stream(self, prompt="", **fields):
-        return self.stub.GenerateStream(request(prompt, **fields), timeout=PATIENCE)
+        return self.stub.GenerateStream(request(prompt, **{"tokens_per_message": 1} | fields), timeout=PATIENCE)
 
     def prompt_ids(self, prompt, **fields):
         """What the model is given."""

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 
 from tokenloom_router.errors import RequestError
+from tokenloom_router.pacer import Pacer
 from tokenloom_router.request import Request
 from tokenloom_router.scheduler.sequence import Sequence, Token, Update
 
@@ -13,7 +14,7 @@ from tokenloom_router.scheduler.sequence import Sequence, Token, Update
 class Generation:
     """Buffers what the engine produces, so a step never waits for a reader. The request's token limit bounds it."""
 
-    def __init__(self, id: str, sequences: list[Sequence], streamed: bool, arrived_at: float) -> None:
+    def __init__(self, id: str, sequences: list[Sequence], streamed: bool, arrived_at: float, pacer: Pacer) -> None:
         self.id = id
         self.request: Request = sequences[0].request
         self.sequences = sequences
@@ -22,6 +23,9 @@ class Generation:
         request = self.request
         self._gather = request.tokens_per_message if streamed else request.max_new_tokens
         self._gathering: list[list[Update]] = [[] for _ in sequences]
+        self._pacer = pacer if streamed and request.paced else None
+        self._begun = False  # The first message is never held.
+        self._held = False  # Whether the pacer will send what is gathered.
         self._ready: deque[Update] = deque()
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
@@ -77,22 +81,38 @@ class Generation:
         self.updated_at = time.monotonic()
         parts = self._gathering[update.choice]
         parts.append(update)
-        if update.finish or len(parts) >= self._gather:
-            self._ready.append(Update.join(parts))
-            parts.clear()
-            self._changed.set()
         if update.finish:
+            self._send(parts)
             self._finish(1)
+        elif self._held or len(parts) < self._gather:
+            return
+        elif self._pacer and self._begun and not self._pacer.may_send():
+            self._held = True
+            self._pacer.hold(self._send_held)
+        else:
+            self._send(parts)
+
+    def _send(self, parts: list[Update]) -> None:
+        self._ready.append(Update.join(parts) if len(parts) > 1 else parts[0])
+        parts.clear()
+        self._begun = True
+        self._changed.set()
+
+    def _send_held(self) -> None:
+        for parts in filter(None, self._gathering if self._held else ()):
+            self._send(parts)
+        self._held = False
 
     def fail(self, error: RequestError) -> None:
         """The reader gets it after what is buffered."""
+        self._send_held()
         self._error = self._error or error
         self._changed.set()
         self._finish(self._unfinished)
 
     def abandon(self, error: RequestError) -> None:
-        self._ready.clear()
         self.fail(error)
+        self._ready.clear()
 
     def _finish(self, choices: int) -> None:
         if self._unfinished:

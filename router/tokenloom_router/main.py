@@ -1,6 +1,7 @@
 """The router process. The launcher starts it."""
 
 import asyncio
+import gc
 import signal
 from typing import NoReturn
 
@@ -104,4 +105,6 @@ async def _route(launcher: Launcher) -> None:
 
 
 def main(launcher: Launcher) -> None:
+    # A step makes a few objects for each stream. By default, every large step would start several collections.
+    gc.set_threshold(20_000)
     uvloop.run(_route(launcher))

@@ -85,7 +85,7 @@ class RawRequest:
     logprobs: bool | None = None
     top_logprobs: int | None = None
     prompt_logprobs: bool | None = None
-    tokens_per_message: int | None = None
+    tokens_per_message: int | None = 1  # None leaves it to the `Pacer`.
     resume: Resume | None = None
     priority: int | None = None
     # At most one of these.
@@ -133,6 +133,7 @@ class Request:
     include_stop: bool = False
     prompt_logprobs: bool = False
     tokens_per_message: int = 1
+    paced: bool = False  # Whether a message may have more, when the router is busy.
     source: list[int] = field(default_factory=list)  # What the encoder reads, if there is one.
     adapter: LoadedAdapter | None = None
     format: Format | None = None

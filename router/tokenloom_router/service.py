@@ -17,6 +17,7 @@ from tokenloom_router.formats.compiler import Compiler
 from tokenloom_router.generation import Generation
 from tokenloom_router.inputs.tokenizing import Prompts
 from tokenloom_router.intake import Intake
+from tokenloom_router.pacer import Pacer
 from tokenloom_router.places import LARGE_INPUT, Places
 from tokenloom_router.request import LoadedAdapter, RawRequest, Request
 from tokenloom_router.scheduler import sequence
@@ -34,6 +35,7 @@ class Service:
         self._validator = Validator(deployment.text, deployment.limits, self._prompts)
         self._compiler = Compiler(deployment.text, self._prompts)
         self.intake = Intake(deployment.limits.max_concurrent_requests, engine.waited_ahead)
+        self._pacer = Pacer()
         self.refusal: RequestError | None = None  # For calls that were on their way in when it stopped.
         self._text_calls = Places("the tokenizer's queue", deployment.limits.max_concurrent_requests)
         # Megabytes of text take seconds and much memory to tokenize. They go one at a time, beside the rest.
@@ -56,7 +58,9 @@ class Service:
             prepared = await self._prepare(raws, lambda raw: self._validator.validate(raw, adapters[raw.model], tenant))
             if self.refusal:
                 raise self.refusal
-            generations = [Generation(caller.request_id, one, streamed, caller.arrived_at) for one in prepared]
+            generations = [
+                Generation(caller.request_id, one, streamed, caller.arrived_at, self._pacer) for one in prepared
+            ]
             caller.generations = generations
 
             def on_end() -> None:

@@ -109,6 +109,7 @@ class Validator:
             include_stop=bool(raw.include_stop),
             prompt_logprobs=bool(raw.prompt_logprobs) and not raw.resume,
             tokens_per_message=number("tokens_per_message", raw.tokens_per_message, 1, 1),
+            paced=raw.tokens_per_message is None,
             tenant=tenant,
             priority=number("priority", raw.priority, 0, -(2**31), 2**31 - 1),
         )

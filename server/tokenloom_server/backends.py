@@ -1,6 +1,7 @@
 """Makes the backend that the launcher chose, on this rank's device."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -61,6 +62,8 @@ def make_pool(config: ShardConfig, backend: Backend) -> int:
 def _make_triton(config: ShardConfig, dtype: torch.dtype, adapters: bool) -> Backend:
     place = torch.device(config.device)
     os.environ["TRITON_INTERPRET"] = "1" if place.type == "cpu" else "0"  # Triton reads it while it is imported.
+    if not os.access(Path.home(), os.W_OK):  # The private folder still serves a restart of the shards.
+        os.environ.setdefault("TRITON_HOME", str(Path.cwd()))
     from tokenloom_server.gpu.backend import TritonBackend
     from tokenloom_server.gpu.device import Cuda, Device
 

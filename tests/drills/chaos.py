@@ -24,6 +24,7 @@ def requests(tokens):
             temperature=1,
             seed=seed,
             top_logprobs=2,
+            tokens_per_message=1,
             ignore_eos=True,
             **extras[seed % 3],
         )

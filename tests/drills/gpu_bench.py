@@ -85,7 +85,7 @@ def serve(shape, work):
 
     def between_tokens(**fields):
         times = [time.perf_counter() for _ in server.stub.GenerateStream(ask(PROMPT, OUTPUT, **fields))]
-        return (times[-1] - times[0]) / (len(times) - 1)
+        return (times[-1] - times[0]) / (OUTPUT - 1)
 
     def all_at_once(count, *lengths, **fields):
         batch, start = (

@@ -61,7 +61,8 @@ class Batch:
 
     def grow(self, sequence: Sequence) -> bool:
         """Find a block for its newest token, if that needs one."""
-        return self._extend(sequence, sequence.computed + sequence.remaining, spare=0)
+        length = sequence.computed + sequence.remaining
+        return length <= len(sequence.blocks) * BLOCK_TOKENS or self._extend(sequence, length, spare=0)
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Find blocks for guesses up to this length, unless another sequence might then lack one for a token."""
@@ -117,7 +118,7 @@ class Batch:
 
     def publish_known(self, sequence: Sequence) -> None:
         """A block that ends in a carried token can be named only when that token has come."""
-        while (sequence.published + 1) * BLOCK_TOKENS <= min(sequence.computed, len(sequence.tokens)):
+        while len(sequence.tokens) >= (sequence.published + 1) * BLOCK_TOKENS <= sequence.computed:
             self._publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
             sequence.published += 1
 

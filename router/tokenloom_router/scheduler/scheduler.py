@@ -235,7 +235,7 @@ class Scheduler:
         running = self._batch.running
         while not (self._batch.grow(sequence) if sequence.id in running else self._admit(plan, sequence)):
             self._preempt(next(other for other in reversed(running.values()) if other is not sequence))
-        self._add_span(plan, sequence)
+        self._add_span(plan, self._tenant_of(sequence), sequence)
 
     def _plan_tenants(self, plan: _Plan, tenants: list[Tenant]) -> None:
         flooding, rows = math.inf, plan.rows
@@ -258,7 +258,7 @@ class Scheduler:
                 admitting = self._admit_next(plan, tenants, at)
             if done == len(running):
                 return prompting
-            prompting |= self._add_span(plan, running[done])
+            prompting |= self._add_span(plan, tenant, running[done])
             done += 1
 
     def _admit_next(self, plan: _Plan, tenants: list[Tenant], at: int) -> bool:
@@ -290,30 +290,34 @@ class Scheduler:
         tenant.running.enter(sequence)
         return True
 
-    def _add_span(self, plan: _Plan, sequence: Sequence) -> bool:
+    def _add_span(self, plan: _Plan, tenant: Tenant, sequence: Sequence) -> bool:
         """Returns whether it added a part of a prompt."""
         new = not sequence.sent_blocks
         # Decoding is free of the budget, so a long prompt slows running streams but never starves them.
-        decoding = sequence.remaining == 1 and not new
+        if (remaining := sequence.remaining) == 1 and not new:
+            if plan.rows > 0 and sequence.mask is not None:
+                self._batch.add_span(plan.step, sequence, 1)
+                plan.rows -= 1
+                plan.prompt_rows -= plan.shared
+                self._tenants.charge(tenant, 1)
+            return False
         # Deep in a long prompt, attention takes most of a token's time, and running streams would wait ever longer.
         weight = 1 + min(sequence.computed, self._reach) / self._doubling_depth
         affordable = max(int(plan.prompt_rows / weight), min(plan.prompt_rows, _LEAST_CHUNK))
-        count = min(sequence.remaining, plan.rows, 1 if decoding else affordable)
+        count = min(remaining, plan.rows, affordable)
         if count <= 0 or sequence.mask is None:
             return False
-        count = count if self._paged else sequence.remaining
+        count = count if self._paged else remaining
         self._batch.add_span(plan.step, sequence, count)
         # A source cannot be cut, so the last one may go over the budget.
         cost = count + (len(sequence.request.source) if new and plan.step.admit[-1].encode else 0)
         plan.rows -= count
-        if decoding:
-            plan.prompt_rows -= cost * plan.shared
-        elif sequence.computed < len(sequence.tokens):  # A prompt that is cut short leaves no room for a later one.
+        if sequence.computed < len(sequence.tokens):  # A prompt that is cut short leaves no room for a later one.
             plan.prompt_rows = 0
         else:
             plan.prompt_rows -= cost + int(count * (weight - 1))
-        self._tenants.charge(self._tenant_of(sequence), cost)
-        return not decoding
+        self._tenants.charge(tenant, cost)
+        return True
 
     def _most_dispensable(self, tenants: list[Tenant]) -> Sequence:
         """The last of the tenant that holds the most beyond its first, or else the youngest of those firsts.

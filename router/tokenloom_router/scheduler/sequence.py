@@ -32,7 +32,7 @@ class Token(NamedTuple):
     top: tuple[tuple[int, float], ...] = ()
 
 
-@dataclass
+@dataclass(slots=True)
 class Update:
     """A part of one choice's output."""
 
@@ -177,32 +177,33 @@ class Sequence:
 
     def _append(self, token: wire.Token) -> Update:
         request = self.request
-        self.tokens.append(token.id)
-        finish = None
-        if token.id in request.stop_token_ids:
+        self.tokens.append(id := token.id)
+        finish, generated = None, self.generated
+        if id in request.stop_token_ids:
             finish = Finish.STOP_TOKEN
-        elif token.id in request.eos_token_ids:
+        elif id in request.eos_token_ids:
             finish = Finish.EOS_TOKEN
         text = "" if finish and not request.include_stop else token.text
-        if self.matcher and not finish and self.matcher.advance(token.id):
+        if self.matcher and not finish and self.matcher.advance(id):
             finish = Finish.FORMAT_COMPLETE
-        if not finish and self.generated == request.max_new_tokens:
+        if not finish and generated == request.max_new_tokens:
             finish = Finish.LENGTH
         # Calls are taken out first, so that no stop string cuts one short.
-        reader, calls = self._calls, list[ToolCall]()
-        if reader:
+        calls: list[ToolCall] = []
+        if reader := self._calls:
             text, calls = reader.add(text)
             text += reader.flush() if finish else ""
             if reader.done or (reader.complete and finish not in (None, Finish.LENGTH)):
                 finish = Finish.TOOL_CALLS
-        text, stop = self._stops.add(text, armed=self.generated >= request.decoding.min_new_tokens)
+        text, stop = self._stops.add(text, armed=generated >= request.decoding.min_new_tokens)
         if stop is not None:
             calls = [call for call in calls if call.index < self._calls_begun]
             finish = Finish.TOOL_CALLS if self._calls_begun else Finish.STOP_SEQUENCE
         elif finish:
             text += self._stops.flush()
-        self._calls_begun += sum(bool(call.id) for call in calls)
-        tokens = [_with_logprobs(token) if request.decoding.logprobs else Token(token.id)]
+        for call in calls:
+            self._calls_begun += bool(call.id)
+        tokens = [_with_logprobs(token) if request.decoding.logprobs else Token(id)]
         return Update(self.choice, text, tokens, finish, stop, calls)
 
 

@@ -48,7 +48,9 @@ class Attentions:
         scoring = layer.heads, layer.first_head, float(layer.scale), window, cap, slopes, *bias
         # These set the order of the sums, so they depend on nothing but the model.
         narrow = width * layer.cache.itemsize <= 256
-        tiling = {"KEYS": 64 if narrow else 32, "num_warps": 4 if width <= 128 else 8, "num_stages": 2}
+        tiling = {"KEYS": 64 if narrow else 32, "num_warps": 4 if width <= 128 else 8}
+        # One stage goes to the block table, one to a tile that is loading, and one to the tile in use.
+        tiling["num_stages"] = 3 if self._device.shared_memory > 160_000 and layer.cache.itemsize == 2 else 2
 
         def run(shape: Shape, step: Sections) -> None:
             sharers = min(self._stretches, _MOST_SHARERS) if shape.rows <= _SHARED_ROWS else 1

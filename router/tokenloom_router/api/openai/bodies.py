@@ -176,7 +176,7 @@ class CompletionRequest(Generating):
             "top_logprobs": self.logprobs,
             "prompt_logprobs": self.echo and self.logprobs is not None,
         }
-        return [RawRequest(self.model, prompt, **fields) for prompt in prompts]
+        return [RawRequest(self.model, prompt, tokens_per_message=None, **fields) for prompt in prompts]
 
 
 class TextPart(Body):
@@ -285,4 +285,4 @@ class ChatRequest(Generating):
             "logprobs": self.logprobs,
             "top_logprobs": self.top_logprobs,
         }
-        return RawRequest(self.model, chat, **self.fields() | own)
+        return RawRequest(self.model, chat, tokens_per_message=None, **self.fields() | own)

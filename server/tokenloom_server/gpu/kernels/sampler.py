@@ -41,7 +41,8 @@ def _best_after(
         values = tl.load(row + ids, ids < VOCAB, -_INFINITY)
         better = (values > peaks) & ((values < last) | ((values == last) & (ids > last_id)))
         peaks, peak_ids = tl.where(better, values, peaks), tl.where(better, ids, peak_ids)
-    return _first_best(peaks, peak_ids)
+    best, id = _first_best(peaks, peak_ids)
+    return best, id
 
 
 @triton.jit
