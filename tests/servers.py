@@ -85,6 +85,13 @@ def is_alive(process):
         return False
 
 
+def is_spawned(process):
+    """As the router and the shards are, and the probe for devices is not."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return "tokenloom_common.spawn" in process.cmdline()
+    return False
+
+
 class Server:
     def __init__(self, model, *flags, env=None, prefix=()):
         command = [*prefix, LAUNCHER, "serve", "--json-output", "--port", "0", "--grpc-port", "0"]
@@ -125,7 +132,8 @@ class Server:
     def children(self):
         """The router and then the shards, including those that have ended."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            self._children |= {child.pid: child for child in psutil.Process(self.process.pid).children()}
+            found = (child for child in psutil.Process(self.process.pid).children() if child.pid not in self._children)
+            self._children |= {child.pid: child for child in found if is_spawned(child)}
         ids = int(Path("/proc/sys/kernel/pid_max").read_text())  # They wrap around.
         return sorted(self._children.values(), key=lambda child: (child.pid - self.process.pid) % ids)
 

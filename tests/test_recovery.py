@@ -148,6 +148,17 @@ def test_steps_shrink_until_they_fit_and_a_lone_token_that_does_not_is_blamed():
     assert simulation.scheduler.step_rows == simulation.rows
 
 
+def test_it_is_the_larger_of_two_steps_in_flight_that_is_halved():
+    simulation = Simulation(400, 4096, ahead=True)
+    simulation.add([1] * 4000, 9)
+    assert not simulation.crash(simulation.plan(), out_of_memory=True)
+    assert ([len(step.spans[0].tokens) for step in simulation.steps], simulation.scheduler.step_rows) == (
+        [4000, 1],
+        2000,
+    )
+    simulation.drain()
+
+
 def test_steps_grow_again_and_more_slowly_when_that_fails():
     def steps_until_grown():
         simulation.crash(simulation.plan(), out_of_memory=True)

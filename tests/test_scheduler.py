@@ -189,6 +189,15 @@ def test_no_step_is_planned_ahead_of_a_token_that_a_ban_depends_on():
     assert len(simulation.steps) <= 3 + 20 + 1, "no sequence sat out a step"
 
 
+def test_planning_ahead_preempts_no_more_often():
+    simulations = [Simulation(12, 4096, ahead=ahead) for ahead in (False, True)]
+    for simulation in simulations:
+        simulation.add(list(range(17)), 14)
+        simulation.add([7] * 160, 10, prompt_logprobs=True)
+        simulation.drain()
+    assert [(one.scheduler.preemptions, one.computed_tokens()) for one in simulations] == [(1, 199)] * 2
+
+
 def test_an_error_ends_its_own_sequence_only():
     simulation = Simulation(10, 100)
     (bad,), (good,) = simulation.add([1], 5), simulation.add([2], 5)

@@ -43,12 +43,20 @@ class Exchange:
 class CollectiveExchange(Exchange):
     """All-gathers through torch.distributed."""
 
+    def __init__(self, backend: Backend, rank: int, ranks: int) -> None:
+        super().__init__(backend, rank, ranks)
+        self._staging: dict[tuple[int, torch.dtype], Tensor] = {}  # So that a step allocates nothing.
+
     def gather(self, program: Program, buffer: Tensor, parts: list[slice], slots: int = 1) -> None:
         widest = max(map(length, parts))
+        if (key := (len(buffer) * widest, buffer.dtype)) not in self._staging:
+            self._staging[key] = self._backend.zeros(1 + self.ranks, *key).flatten()
+        staging = self._staging[key]
 
         def all_gather(step_rows: int) -> None:
             rows = step_rows * slots
-            own, received = buffer.new_empty(rows, widest), buffer.new_empty(self.ranks, rows, widest)
+            staged = staging[: (1 + self.ranks) * rows * widest].view(-1, rows, widest)
+            own, received = staged[0], staged[1:]
             own[:, : length(parts[self.rank])] = buffer[:rows, parts[self.rank]]
             _all_gather(received.flatten(0, 1), own)
             if parts[-1].stop == self.ranks * widest:  # The parts are equal, and one copy does for all.

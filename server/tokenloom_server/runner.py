@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Protocol
@@ -77,7 +76,17 @@ class StepRunner:
                 drawn.append(self._backend.sample(logits, draws[start : start + most]))
         if logit_rows and self._backend.latest is not None and dist.is_initialized():
             dist.broadcast(self._backend.latest, 0)
-        return partial(read, chain(*drawn)) if read else None
+        if not read:
+            return None
+        # A step that draws nothing must wait too, or the router would take it for survived, and run on ahead.
+        wait = None if drawn else self._backend.fence()
+
+        def answer() -> wire.Result:
+            if wait:
+                wait()
+            return read(chain(*drawn))
+
+        return answer
 
     def _change_adapters(self, step: wire.Step) -> None:
         for load in step.load:

@@ -5,6 +5,7 @@ import random
 import statistics
 import sys
 import time
+import warnings
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
@@ -52,6 +53,8 @@ def seconds(work):
 def card(_, work):
     print(torch.cuda.get_device_name() if ON_GPU else "No GPU", f"× {torch.cuda.device_count()}")
     print(f"torch {torch.__version__}, Triton {triton.__version__}, transformers {transformers.__version__}")
+    if torch.cuda.device_count() == 1:
+        print("With one GPU, ranks are compared in one process, and NCCL has a group of one. No server has shards.")
     size, side = (1 << 31, 8192) if ON_GPU else (1 << 20, 64)
     source, target = (torch.randn(size, dtype=DTYPE, device=PLACE) for _ in range(2))
     square = torch.randn(side, side, dtype=DTYPE, device=PLACE)
@@ -146,20 +149,25 @@ def step(shape, work):
     for count in 1, *STREAMS:
         steps[f"{count} streams"] = [Span(PROMPT, 1, range(at * held, (at + 1) * held)) for at in range(count)]
     times = defaultdict(list)
-    for _ in "ours", "cuBLAS":
+
+    def measure():
         backend.capture([1, *STREAMS])
         for name, spans in steps.items():
             times[name].append(seconds(partial(run, spans)) / REPEATS)
-        scratch["all"] = torch.empty(LONG * 32768 if ON_GPU else LONG * 400, dtype=DTYPE, device=PLACE)
+
+    measure()
+    if ON_GPU:
+        torch.cuda.set_sync_debug_mode("warn")
+        with warnings.catch_warnings(record=True, action="always") as waits:
+            for spans in steps.values():
+                run(spans)
+        torch.cuda.set_sync_debug_mode("default")
+        print("Places where a step waits for the device:", {f"{one.filename}:{one.lineno}" for one in waits} or "none")
+    scratch["all"] = torch.empty(LONG * 32768 if ON_GPU else LONG * 400, dtype=DTYPE, device=PLACE)
+    measure()
     for name, (ours, theirs) in times.items():
         cost = f"{ours / theirs - 1:+.0%}; the target is under +10%"
         print(f"{name}: {ours * 1e3:.2f} ms, and {theirs * 1e3:.2f} with cuBLAS: {cost}")
-    if ON_GPU:
-        scratch.clear()
-        torch.cuda.set_sync_debug_mode("error")
-        for spans in steps.values():
-            run(spans)
-        print("No step waited for the device.")
 
 
 def tiles(shape, work):

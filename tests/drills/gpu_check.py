@@ -25,7 +25,7 @@ TESTS = "not test_compiling and not gpu_check and (not test_a_family or qwen3_mo
 def parts(work, rehearsal):
     """Each one's command and its most seconds."""
     workers = "--numprocesses", str(max(2, min(12, os.cpu_count() - 2)))
-    tests = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers, "gpu", "-k", TESTS]
+    tests = ["pytest", "-q", "--tb=short", "--timeout=150", "-p", "no:cacheprovider", *workers, "gpu", "-k", TESTS]
     small, large = ("tiny", "small") if rehearsal else ("1B", "8B")
 
     def bench(name, shape, seconds):
@@ -39,9 +39,9 @@ def parts(work, rehearsal):
             bench("serve", large, 130),
             bench("step", large, 70),
             bench("step", small, 40),
+            bench("tiles", large, 60),
             bench("transformers", small, 70),
             bench("transformers", large, 100),
-            bench("tiles", large, 90),
         ]
     )
 
@@ -69,6 +69,9 @@ def run(command, seconds, env):
             outcome = "FAILED" if process.wait(seconds) else "done"
         except subprocess.TimeoutExpired:
             outcome = "OUT OF TIME"
+            process.send_signal(signal.SIGINT)  # pytest then prints its failures.
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(10)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # With any launchers, whose children then end by themselves.

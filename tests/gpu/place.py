@@ -14,6 +14,7 @@ if ON_GPU and not torch.cuda.is_available():
 
 # The interpreter's products are wrong in bfloat16.
 DTYPES = [torch.float16, torch.float32, *[torch.bfloat16] * ON_GPU]
+HALF = torch.bfloat16 if ON_GPU else torch.float16
 # Several servers may be sharing a GPU.
 FLAGS = "--backend", "triton", *(["--device", "cuda", "--cuda-memory-fraction", 0.2] if ON_GPU else ["--device", "cpu"])
 SHARDS = min(torch.cuda.device_count(), 3) if ON_GPU else 3

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from gpu.place import DTYPES, ON_GPU, backend
+from gpu.place import DTYPES, HALF, ON_GPU, backend
 from operations import REFERENCE, buffer, codes, distance_bias, head_norm, linear, mixture
 from tokenloom_common.config import BLOCK_TOKENS
 from tokenloom_server.gpu import tiles
@@ -17,7 +17,6 @@ from tokenloom_server.ops.interface import GROUP, Attention, Norm, Quantized, Sp
 from tokenloom_server.ops.reference import dequantize
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
-HALF = torch.bfloat16 if ON_GPU else torch.float16
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,5 @@
 """Whole servers on the triton backend. The interpreter is slow, so on a GPU they get longer work."""
 
-import random
-from concurrent.futures import ThreadPoolExecutor
-
 import psutil
 import pytest
 import torch
@@ -11,7 +8,7 @@ import checkpoints
 import packed
 from comparing import PROMPT, alone, assert_accurate, assert_same, in_a_crowd, logprobs
 from gpu.place import FLAGS, ON_GPU, SHARDS
-from servers import PATIENCE, Server, eventually, extended, request, stream_bits
+from servers import PATIENCE, Server, extended, request, stream_bits
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_server.models.families import FAMILIES
 
@@ -63,31 +60,31 @@ def test_a_tiny_model_matches_transformers(tiny_folder):
 
 def test_padding_and_two_steps_in_flight_change_no_bit_through_a_cancel_a_stop_a_preemption_and_a_crash(tmp_path):
     folder, flags = checkpoints.save(checkpoints.random_model("llama", SMALL), tmp_path), (*FLAGS, "--dtype", HALF)
-    long = {"max_new_tokens": 600 if ON_GPU else 10, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": True}
+    sampled = {"ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": True}
+    lowly, long = sampled | {"max_new_tokens": 12, "priority": 1}, sampled | {"max_new_tokens": 600 if ON_GPU else 12}
     with Server(folder, *flags, *PLAIN) as server:
         expected = one_by_one(server)
-        assert [one.choices[0].finish_reason for one in expected[1:3]] == [
-            pb.FINISH_REASON_STOP_SEQUENCE,
-            pb.FINISH_REASON_STOP_TOKEN,
-        ]
-        calm = stream_bits(server.stream([5], **long))
-    squeezed = "--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 624 if ON_GPU else 80
-    with Server(folder, *flags, *PADDED, *squeezed, "--num-shard", min(SHARDS, 2)) as server:
-        # On a GPU the pool is larger, and these take it up.
-        cancelled = [server.stream(PROMPT[at : at + 15], ignore_eos=True) for at in range(34 if ON_GPU else 1)]
-        next(cancelled[0])
-        with ThreadPoolExecutor(1) as pool:
-            crowd = pool.submit(together, server)
-            eventually(lambda: server.metrics()["vllm:num_preemptions_total"] > 0)
-            for call in cancelled:
-                call.cancel()
-            assert_same(crowd.result(), expected)
+        endings = [one.choices[0].finish_reason for one in expected[1:3]]
+        assert endings == [pb.FINISH_REASON_STOP_SEQUENCE, pb.FINISH_REASON_STOP_TOKEN]
+        calm = [stream_bits(server.stream([5], **fields)) for fields in (lowly, long)]
 
-        messages = [next(stream := server.stream([5], **long))]
-        random.Random(0).choice(server.ranks).kill()
-        assert stream_bits([*messages, *stream]) == calm
-        assert server.metrics()["tokenloom_shard_restarts_total"] == 1
+    flags = *flags, *PADDED, "--num-shard", min(SHARDS, 2)
+    with Server(folder, *flags, "--max-batch-prefill-tokens", 23, "--max-batch-total-tokens", 80) as server:
+        cancelled, displaced = server.stream([6], ignore_eos=True), server.stream([5], **lowly)
+        next(cancelled)
+        messages = [next(displaced)]
+        cancelled.cancel()
+        assert_same(together(server), expected)
+        assert stream_bits([*messages, *displaced]) == calm[0]
+        assert server.metrics()["vllm:num_preemptions_total"] > 0
         assert server.metrics()["tokenloom_kv_blocks held"] == 0
+
+    with Server(folder, *flags) as server:
+        last, stream = server.ranks[-1], server.stream([5], **long)
+        messages = [next(stream)]
+        last.kill()
+        assert stream_bits([*messages, *stream]) == calm[1]
+        assert server.metrics()["tokenloom_shard_restarts_total"] == 1
 
 
 def test_the_pool_takes_what_its_share_of_the_memory_leaves(tiny_folder):

@@ -59,6 +59,15 @@ class Batch:
         )
         return True
 
+    @property
+    def can_grow(self) -> bool:
+        """Whether there is a block for each sequence that needs one."""
+        if (spare := self.pool.free + self.pool.cached) >= len(self.running):
+            return True
+        return spare >= sum(
+            one.computed + one.remaining > len(one.blocks) * BLOCK_TOKENS for one in self.running.values()
+        )
+
     def grow(self, sequence: Sequence) -> bool:
         """Find a block for its newest token, if that needs one."""
         length = sequence.computed + sequence.remaining
@@ -118,7 +127,7 @@ class Batch:
 
     def publish_known(self, sequence: Sequence) -> None:
         """A block that ends in a carried token can be named only when that token has come."""
-        while len(sequence.tokens) >= (sequence.published + 1) * BLOCK_TOKENS <= sequence.computed:
+        while sequence.published < min(len(sequence.tokens), sequence.computed) // BLOCK_TOKENS:
             self._publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
             sequence.published += 1
 

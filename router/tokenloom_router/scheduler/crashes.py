@@ -32,9 +32,9 @@ class Crashes:
     def calm(self) -> bool:
         return not self._suspects and self.rows == self._full_rows
 
-    def shrink(self, step: wire.Step) -> bool:
-        """Halve the steps after one that ran out of memory. False if they cannot be made smaller."""
-        rows = min(self.rows, sum(len(span.tokens) for span in step.spans))
+    def shrink(self, rows: int) -> bool:
+        """Halve the steps after one of so many rows ran out of memory. False if they cannot be made smaller."""
+        rows = min(self.rows, rows)
         if rows > 1:
             if self._has_shrunk and self._calm_steps >= self._patience:
                 self._patience = min(4 * self._patience, _MOST_PATIENCE)

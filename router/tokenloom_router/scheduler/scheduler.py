@@ -8,7 +8,7 @@ A step may be planned while the last is in flight. A token that is still being d
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from tokenloom_common.config import Speculation
@@ -112,6 +112,9 @@ class Scheduler:
             return False
         if not all(one.carries or one.computed < len(one.tokens) for one in batch.running.values()):
             return False
+        # A sequence preempted for its carried token would lose that token, fit again without it, and never get further.
+        if not batch.can_grow:
+            return False
         return self.waiting > 0 or any(one.remaining for one in batch.running.values())
 
     @property
@@ -204,7 +207,7 @@ class Scheduler:
         if ended:
             self.release(sequence)
 
-    def restart(self, in_flight: Iterable[wire.Step], out_of_memory: bool) -> Events:
+    def restart(self, in_flight: Collection[wire.Step], out_of_memory: bool) -> Events:
         """The shards have lost all that they held. Returns the failure of the sequence to blame, if there is one."""
         unanswered = _as_one(in_flight)
         for sequence in list(self._batch.running.values()):
@@ -217,11 +220,8 @@ class Scheduler:
             if (unanswered.draft or span.guesses) and span.sequence in self._sequences:
                 self._sequences[span.sequence].draft.barred = True
         divisible = self._paged or len(unanswered.spans) > 1
-        blamed = (
-            None
-            if out_of_memory and divisible and self._crashes.shrink(unanswered)
-            else self._crashes.blame(unanswered)
-        )
+        rows = max((sum(len(span.tokens) for span in step.spans) for step in in_flight), default=0)
+        blamed = None if out_of_memory and divisible and self._crashes.shrink(rows) else self._crashes.blame(unanswered)
         for id in {span.sequence for span in unanswered.spans} - self._sequences.keys():
             self._crashes.forget(id)
         if blamed not in self._sequences:

@@ -1,6 +1,6 @@
 """The backend's face, and its memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -14,7 +14,7 @@ from tokenloom_server.gpu.matrix import Matrix
 from tokenloom_server.gpu.products import Products
 from tokenloom_server.gpu.program import TritonProgram
 from tokenloom_server.gpu.rounding import quantize
-from tokenloom_server.gpu.sampling import start_sampling
+from tokenloom_server.gpu.sampling import Drawer
 from tokenloom_server.ops.interface import Draw, Drawn, Quantized, Score
 
 _SPARE_BLOCKS = 4  # A decoder's first tokens are no part of the total, and two tables each round up.
@@ -36,6 +36,7 @@ class TritonBackend:
         self._attentions = Attentions(device, blocks * BLOCK_TOKENS)
         # In an encoder, a span's blocks are listed twice.
         self._batch = Batch(device, rows, 2 * limits.max_concurrent_requests * blocks, self.products.places)
+        self._drawer = Drawer(device, self.latest, self.logit_rows)
         self._caches: list[Tensor] = []
         self._programs: list[TritonProgram] = []
 
@@ -68,8 +69,11 @@ class TritonBackend:
         self._programs.append(TritonProgram(self._device, self._batch, self.products, self._attentions, self.latest))
         return self._programs[-1]
 
+    def fence(self) -> Callable[[], object]:
+        return self._device.download(self.latest[:1])
+
     def sample(self, logits: Tensor, draws: list[Draw | Score]) -> Iterator[Drawn | None]:
-        return start_sampling(self._device, logits, draws, self.latest)
+        return self._drawer.start(logits, draws)
 
     def rehearse(self) -> None:
         """Compiles and loads the kernels, and has NCCL take its buffers."""

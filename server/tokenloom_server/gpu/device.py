@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-# For the driver's context, the graphs to come, and what a large step holds for a moment to gather and to sample.
+# For the driver's context, the graphs to come, and the sampler's scratch.
 _RESERVED_BYTES = 3 << 29
 
 

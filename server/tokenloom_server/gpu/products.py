@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton import cdiv
 
+from tokenloom_common.errors import FatalError
 from tokenloom_server.config import MOST_ADAPTERS, MOST_RANK
 from tokenloom_server.gpu import tiles
 from tokenloom_server.gpu.batch import Sections, Shape
@@ -53,10 +54,9 @@ class Products:
     def linear(
         self, x: Tensor, matrix: Matrix, out: Tensor, activation: Activation | None, add: bool
     ) -> Callable[[Shape, Sections], None]:
-        multiply = partial(self.multiply, x, matrix, out, activation, add)
         variant = matrix.kind, matrix.inputs, matrix.outputs, activation, add, out.dtype, out.storage_offset()
         if variant not in self.allowed:
-            self.allowed[variant] = self._try_tiles(multiply, x, out)
+            self.allowed[variant] = self._try_tiles(x, matrix, out, activation, add)
         allowed = self.allowed[variant]
         if self._reduced is not None:
             self._descriptors(matrix)  # Now, since a graph keeps their addresses.
@@ -67,7 +67,7 @@ class Products:
                 downs, _ = self._descriptors(matrix)
                 self._by_runs(x, Kind(), downs, _REDUCED, self._reduced, None, step.runs, shape.runs)
             tile = tiles.choose(allowed, shape.rows, matrix.outputs, self._device.processors)
-            multiply(tile, shape.rows, step.adapters if shape.runs else None)
+            self.multiply(x, matrix, out, activation, add, tile, shape.rows, step.adapters if shape.runs else None)
 
         return run
 
@@ -129,23 +129,29 @@ class Products:
             matrix.downs, matrix.ups = (torch.zeros(shape, dtype=torch.int64, device=self._device.place) for _ in "du")
         return matrix.downs, matrix.ups
 
-    def _try_tiles(self, multiply: Callable[[Tile, int, Tensor | None], None], x: Tensor, out: Tensor) -> list[Tile]:
+    def _try_tiles(
+        self, x: Tensor, matrix: Matrix, out: Tensor, activation: Activation | None, add: bool
+    ) -> list[Tile]:
         """Those that give the plain tile's bits on this device. It also compiles them, before any request waits."""
         x, out = x[:_TRIAL_ROWS], out[:_TRIAL_ROWS]
         kept_x, kept_out = x.clone(), out.clone()
         x.copy_(torch.randn(x.shape, generator=torch.Generator().manual_seed(0)))
-        unadapted = torch.zeros(len(x), dtype=torch.int32, device=x.device)
+        # Rounding to 16 bits would hide nearly every difference.
+        targets = [out] if out.dtype == torch.float32 else [out, out.to(torch.float32, copy=True)]
+        unadapted = None if self._reduced is None else torch.zeros(len(x), dtype=torch.int32, device=x.device)
 
-        def results(tile: Tile) -> Tensor:
-            found = []
-            for adapters in [None] if self._reduced is None else [None, unadapted]:
-                out.zero_()
-                multiply(tile, len(x), adapters)
-                found.append(out.nan_to_num())
-            return torch.stack(found)
+        def result(tile: Tile, adapters: Tensor | None) -> Tensor:
+            for target in targets:
+                self.multiply(x, matrix, target.zero_(), activation, add, tile, len(x), adapters)
+            return torch.stack([target.float().nan_to_num() for target in targets])
 
-        right = results(PLAIN)
-        allowed = [tile for tile in tiles.candidates(self._dtype) if results(tile).equal(right)]
+        def agrees(tile: Tile) -> bool:
+            return result(tile, None).equal(right) and (unadapted is None or result(tile, unadapted).equal(right))
+
+        right = result(PLAIN, None)
+        if unadapted is not None and not agrees(PLAIN):
+            raise FatalError("on this device, adapters would change the bits of requests that use none")
+        allowed = list(filter(agrees, tiles.candidates(self._dtype)))
         x.copy_(kept_x)
         out.copy_(kept_out)
         return allowed

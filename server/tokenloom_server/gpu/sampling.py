@@ -18,9 +18,28 @@ _OPTIONS = struct.Struct("<iiQ8i8f")  # In the kernel's order.
 _BLOCK = 8192
 
 
-def start_sampling(device: Device, logits: Tensor, draws: list[Draw | Score], latest: Tensor) -> Iterator[Drawn | None]:
-    vocab = logits.shape[1]
-    tops = [-1 if draw.top_logprobs is None else min(draw.top_logprobs, vocab) for draw in draws]
+class Drawer:
+    def __init__(self, device: Device, latest: Tensor, rows: int) -> None:
+        self._device, self._latest, self._rows = device, latest, rows
+        # Made once: torch would keep the memory of every size of step that it has seen.
+        self._scratch = torch.empty(2, 0, device=device.place)
+
+    def start(self, logits: Tensor, draws: list[Draw | Score]) -> Iterator[Drawn | None]:
+        vocab, stride = logits.shape[1], logits.stride(0)
+        if self._scratch.shape[1] < self._rows * stride:
+            self._scratch = logits.new_empty(2, self._rows * stride)
+        tops = [-1 if draw.top_logprobs is None else min(draw.top_logprobs, vocab) for draw in draws]
+        words = _pack(draws, tops, vocab)
+        self._device.upload(words, options := torch.empty_like(words, device=self._device.place))
+        results = options.new_empty(len(draws), 2 + 2 * max(0, *tops))
+        adjusted, seen = self._scratch[0], self._scratch[1].view(torch.int32)
+        block = min(next_power_of_2(vocab), _BLOCK)
+        arguments = logits, stride, options, adjusted, seen, self._latest, results, results.stride(0)
+        launch(sample, (len(draws),), *arguments, VOCAB=vocab, BLOCK=block, num_warps=max(block // 512, 1))
+        return _read(self._device.download(results), tops)
+
+
+def _pack(draws: list[Draw | Score], tops: list[int], vocab: int) -> Tensor:
     options, lists = bytearray(), bytearray()
     for draw, top in zip(draws, tops, strict=True):
         if isinstance(draw, Score):
@@ -28,22 +47,7 @@ def start_sampling(device: Device, logits: Tensor, draws: list[Draw | Score], la
             continue
         at = len(draws) * OPTIONS.value + len(lists) // 4
         options += _OPTIONS.pack(-1, top, draw.noise_key, *_append_lists(lists, at, draw), *_reals(draw, vocab))
-
-    words = torch.frombuffer(options + lists, dtype=torch.int32)
-    device.upload(words, packed := torch.empty_like(words, device=device.place))
-    scratch = logits.new_empty(len(draws), logits.stride(0))
-    results = packed.new_empty(len(draws), 2 + 2 * max(0, *tops))
-    block = min(next_power_of_2(vocab), _BLOCK)
-    launch(
-        sample,
-        (len(draws),),
-        *(logits, logits.stride(0), packed, scratch, torch.empty_like(scratch, dtype=torch.int32), latest),
-        *(results, results.stride(0)),
-        VOCAB=vocab,
-        BLOCK=block,
-        num_warps=max(block // 512, 1),
-    )
-    return _read(device.download(results), tops)
+    return torch.frombuffer(options + lists, dtype=torch.int32)
 
 
 def _append_lists(lists: bytearray, at: int, draw: Draw) -> tuple[int, ...]:

@@ -189,6 +189,9 @@ class Backend(Protocol):
 
     def program(self) -> Program: ...
 
+    def fence(self) -> Callable[[], object]:
+        """Calling the result waits for all that has been run so far."""
+
     def sample(self, logits: Tensor, draws: list[Draw | Score]) -> Iterable[Drawn | None]:
         """One result for each row: None where a logit is not finite or every token is banned.
 

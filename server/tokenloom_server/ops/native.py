@@ -139,6 +139,9 @@ class NativeBackend:
     def program(self) -> NativeProgram:
         return NativeProgram(self._kernels, self._pool)
 
+    def fence(self) -> Callable[[], object]:
+        return lambda: None
+
     def sample(self, logits: Tensor, draws: list[Draw | Score]) -> list[Drawn | None]:
         return list(self._sampler_pool.sample(logits, draws))
 

@@ -167,6 +167,9 @@ class TorchBackend:
     def program(self) -> TorchProgram:
         return TorchProgram(self.device)
 
+    def fence(self) -> Callable[[], object]:
+        return self.zeros(1, 1, self.dtype).cpu
+
     def sample(self, logits: Tensor, draws: list[Draw | Score]) -> list[Drawn | None]:
         # On the host, since it needs float64, which some devices lack.
         return [sample_row(row, draw) for row, draw in zip(logits[: len(draws)].cpu(), draws, strict=True)]

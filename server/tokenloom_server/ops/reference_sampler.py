@@ -20,7 +20,7 @@ def sample_row(logits: Tensor, draw: Draw | Score) -> Drawn | None:
         return None
     if draw.top_logprobs is None:
         return token, 0.0, []
-    logprobs = logits.log_softmax(0)
+    logprobs = logits.double().log_softmax(0)
     values, ids = logprobs.topk(min(draw.top_logprobs, len(logits)))
     return token, float(logprobs[token]), list(zip(ids.tolist(), values.tolist(), strict=True))
 

@@ -1,0 +1,110 @@
+"""What one device can show of several ranks, in one process."""
+
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+from greenlet import greenlet
+
+import checkpoints
+from comparing import PROMPT
+from gpu.place import HALF, ON_GPU, backend
+from operations import buffer
+from servers import extended
+from tokenloom_cli import model
+from tokenloom_cli.settings import Settings
+from tokenloom_common.config import Limits
+from tokenloom_common.decoding import Decoding
+from tokenloom_common.wire import shard_pb2 as wire
+from tokenloom_server.exchange import CollectiveExchange, Exchange
+from tokenloom_server.models.transformer import Transformer
+from tokenloom_server.ops.interface import Span
+from tokenloom_server.runner import StepRunner
+from tokenloom_server.sampler import Sampler
+from tokenloom_server.weights import Weights
+
+REAL = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
+SIZES = checkpoints.LLAMA | {"num_hidden_layers": 1} | (REAL | {"head_dim": 64} if ON_GPU else {})
+MIXED = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 45}
+
+
+class TakingTurns(Exchange):
+    """Each rank is a greenlet, which gives way to the others in a gather."""
+
+    def __init__(self, one, rank, board):
+        super().__init__(one, rank, len(board))
+        self._board = board
+
+    def gather(self, program, buffer, parts, slots=1):
+        def swap(rows):
+            self._board[self.rank] = buffer[: rows * slots, parts[self.rank]].clone()
+            greenlet.getcurrent().parent.switch()
+            for part, columns in zip(parts, self._board, strict=True):
+                buffer[: rows * slots, part] = columns
+            greenlet.getcurrent().parent.switch()
+
+        program.call(swap)
+
+
+def load(folder, one, exchange):
+    loaded, limits = model.load(folder, Settings(str(folder))), Limits(639, 640, 640, 640, 4, 639, 639)
+    weights = Weights(loaded.form, loaded.files, one)
+    served = Transformer(loaded.form.architecture, weights, one, exchange, limits, loaded.text.vocab_size)
+    one.make_pool(20)
+    return served, loaded.text
+
+
+def logits(folder, ranks):
+    board, found, tokens = [None] * ranks, [], PROMPT[: 300 if ON_GPU else 5]
+
+    def run(rank):
+        served, _ = load(folder, one := backend(HALF), TakingTurns(one, rank, board))
+        served.forward(tokens, [Span(0, len(tokens), range(20))], answered=1)
+        found.append(served.logits([0, len(tokens) - 1])[:2].cpu())
+
+    running = [greenlet(run) for _ in board]
+    while not running[0].dead:
+        for rank, one in enumerate(running):
+            one.switch(rank)
+    return found
+
+
+@pytest.mark.parametrize(("family", "options"), [("llama", {}), extended("qwen3_moe", MIXED)])
+def test_logits_have_the_same_bits_on_1_and_3_ranks(family, options, tmp_path):
+    folder = checkpoints.save(checkpoints.random_model(family, SIZES, **options), tmp_path)
+    (whole,) = logits(folder, 1)
+    assert whole.isfinite().all()
+    assert [one.equal(whole) for one in logits(folder, 3)] == [True] * 3
+
+
+def test_a_collective_replays_inside_a_graph(tmp_path):
+    one, store = backend(HALF), dist.FileStore(str(tmp_path / "store"), 1)
+    kind = dist.get_default_backend_for_device(one.device)
+    dist.init_process_group(kind, store=store, rank=0, world_size=1, device_id=one.device if ON_GPU else None)
+    try:
+        program, (x, out) = one.program(), (buffer(one, torch.zeros(8, 40), torch.float32) for _ in range(2))
+        program.scale(x, out, 2)
+        CollectiveExchange(one, 0, 1).gather(program, out, [slice(0, 40)])
+        one.capture([4])
+        for value in 1, 2:
+            x.fill_(value)
+            program.run([0] * 3)
+            dist.broadcast(one.latest, 0)
+            assert out[:, 39].tolist() == [2 * value] * 4 + [0] * 4
+    finally:
+        one = program = None
+        gc.collect()  # NCCL would wait for the graphs that hold its kernels.
+        dist.destroy_process_group()
+
+
+def test_the_answer_to_a_step_that_draws_nothing_waits_for_the_device(tiny_folder):
+    served, text = load(tiny_folder, one := backend(torch.float32), Exchange(one))
+    fence, waits = one.fence, []
+    one.fence = lambda: lambda wait=fence(): waits.append(wait())  # noqa: B008
+    runner = StepRunner(served, None, one, Sampler(text.tokenizer_json, text.vocab_size))
+    admit = wire.Admit(tokens=[5, 6], prompt_length=2, decoding=Decoding().to_json())
+    answer = runner.start(wire.Step(admit=[admit], spans=[wire.Span(tokens=[5], new_blocks=[0])]))
+    assert not waits
+    answer()
+    assert waits
