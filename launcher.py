@@ -71,7 +71,7 @@ BackendOption = Annotated[
     ),
 ]
 DeviceOption = Annotated[
-    Device, typer.Option(envvar="DEVICE", help="'auto' takes CUDA if it is there, or else the CPU.")
+    Device, typer.Option(envvar="DEVICE", help="'auto' takes CUDA if it is there. CUDA_VISIBLE_DEVICES picks the GPUs.")
 ]
 TrustRemoteCode = Annotated[
     bool,
@@ -193,7 +193,9 @@ def serve(
     ] = Settings.shared_memory,
     cuda_memory_fraction: Annotated[
         float,
-        typer.Option(envvar="CUDA_MEMORY_FRACTION", help="The share of each GPU's memory to take.", metavar="SHARE"),
+        typer.Option(
+            envvar="CUDA_MEMORY_FRACTION", help="The share of each GPU's memory to take, up to 1.", metavar="SHARE"
+        ),
     ] = Settings.cuda_memory_fraction,
     cuda_graphs: Annotated[
         str, _text("CUDA_GRAPHS", "N,...", "The numbers of tokens in a step that get a CUDA graph; 0 for none.")
@@ -203,7 +205,7 @@ def serve(
     ] = Settings.steps_in_flight,
     cpu_embedding: Annotated[
         bool,
-        typer.Option("--cpu-embedding", envvar="TOKENLOOM_CPU_EMBEDDING", help="Keep the embedding in host memory."),
+        typer.Option(envvar="TOKENLOOM_CPU_EMBEDDING", help="Keep the embedding in host memory."),
     ] = False,
     startup_timeout: Annotated[
         float, _seconds("TOKENLOOM_STARTUP_TIMEOUT", "For each phase of the start but the download.")

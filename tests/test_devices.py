@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import checkpoints
-from servers import Server
+from servers import Server, extended
 from test_families import OPTIONS
 from test_sizing import GB, MODEL
 from tokenloom_cli import devices, footprint, model, settings, sizing
@@ -53,9 +53,10 @@ def test_more_shards_than_devices_are_refused(tiny_folder):
     assert "would run 3 shards, but has 2 cuda devices" in failure
 
 
-@pytest.mark.parametrize("kind", ["cuda", pytest.param("xpu", marks=pytest.mark.extended), "mps"])
+@pytest.mark.parametrize("kind", ["cuda", extended("xpu"), extended("mps")])
 def test_a_device_that_is_not_there_is_refused(tiny_folder, kind):
-    assert "sees no such device" in Server(tiny_folder, "--device", kind, env=pretending()).failure()
+    cause = "sees no such device" if kind == "cuda" and torch.version.cuda else f"is not built for {kind}"
+    assert cause in Server(tiny_folder, "--device", kind, env=pretending()).failure()
 
 
 @pytest.mark.parametrize(

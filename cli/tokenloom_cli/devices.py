@@ -33,6 +33,13 @@ class Devices:
     cards: tuple[Card, ...] = ()  # Those that the shards will take.
     torch: str = ""  # A version, as is the next.
     triton: str = ""
+    built: bool = True  # Whether this torch is built for them.
+
+    @property
+    def absence(self) -> str:
+        if self.built:
+            return f"torch {self.torch} sees no such device; check the driver, and that this process may use it"
+        return f"torch {self.torch} is not built for {self.kind}; install a build that is"
 
 
 @dataclass(frozen=True)
@@ -53,12 +60,12 @@ def find(settings: Settings) -> Devices:
         if native:
             raise FatalError(f"--backend native and --kernel-path are for the CPU, and --device is {settings.device}")
         if not (devices := _probe(settings.device, settings)).count:
-            raise FatalError(f"--device is {settings.device}, but torch {devices.torch} sees no such device")
+            raise FatalError(f"--device is {settings.device}, but {devices.absence}")
         return devices
     if settings.device is Device.cpu or native or not _has_cuda_driver():
         return Devices()
     if not (devices := _probe(Device.cuda, settings)).count:
-        logger.warning(f"Running on the CPU: there is a CUDA driver, but torch {devices.torch} sees no device")
+        logger.warning(f"Running on the CPU: there is a CUDA driver, but {devices.absence}")
         return Devices()
     return devices
 
@@ -110,7 +117,7 @@ def _native_path(settings: Settings) -> str:
     try:
         paths = supported_paths()
     except ModuleNotFoundError:
-        raise FatalError("the CPU kernels are not built; install with pip, or pass --backend torch") from None
+        raise FatalError("this install has no CPU kernels; pass --backend torch, or --device mps on a Mac") from None
     if settings.kernel_path and settings.kernel_path not in paths:
         raise FatalError(
             f"this processor cannot run --kernel-path {settings.kernel_path}; it can run {', '.join(paths)}"
@@ -120,7 +127,7 @@ def _native_path(settings: Settings) -> str:
 
 def _triton_path(settings: Settings, devices: Devices) -> str:
     if not find_spec("triton"):
-        raise FatalError("the triton backend needs the triton package, which comes with torch's CUDA build")
+        raise FatalError("the triton backend needs the triton package; run: pip install triton")
     if devices.kind is Device.cpu:
         if settings.device is Device.auto:
             raise FatalError("--backend triton needs a CUDA device; with --device cpu it is interpreted, for tests")

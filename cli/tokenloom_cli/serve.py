@@ -208,8 +208,8 @@ def _log_plan(
     for rank, card in enumerate(hardware.devices.cards):
         logger.info(f"{hardware.place(rank)} is {card.name}, with {card.free / 1e6:,.0f} MB free")
     logger.bind(shards=settings.num_shard, threads=size.threads, cores=host.cores).info(
-        f"{loaded.model_type} in {precision} on {kernels} kernels; shards: {settings.num_shard}, "
-        f"threads each: {size.threads}, usable cores: {host.cores}"
+        f"{loaded.model_type} in {precision} on {kernels} kernels; device: {settings.device}, "
+        f"shards: {settings.num_shard}, threads each: {size.threads}, usable cores: {host.cores}"
     )
     if settings.api_key or settings.api_keys or settings.api_keys_file:
         logger.info("Callers need an API key")

@@ -15,7 +15,8 @@ def describe(kind: str, most: int) -> dict[str, object]:
     except PackageNotFoundError:
         triton = ""
     cards = [_card(kind, index) for index in range(min(count, most))]
-    return {"count": count, "cards": cards, "torch": torch.__version__, "triton": triton}
+    built = torch.backends.mps.is_built() if kind == "mps" else bool(getattr(torch.version, kind))
+    return {"built": built, "count": count, "cards": cards, "torch": torch.__version__, "triton": triton}
 
 
 def _card(kind: str, index: int) -> dict[str, object]:

@@ -63,6 +63,14 @@ def test_each_option_compiles(family, sizes, dtype, options, capability, tmp_pat
     assert compiled(capability, checkpoints.save(model.to(dtype), tmp_path), *options)
 
 
+@pytest.mark.extended
+def test_wide_heads_in_float32_fit_or_are_refused(tmp_path):
+    folder = checkpoints.save(checkpoints.random_model("llama", REAL | {"head_dim": 256}), tmp_path)
+    assert compiled(90, folder)
+    with pytest.raises(AssertionError, match="heads of 256 in float32 are too wide for this GPU"):
+        compiled(80, folder)
+
+
 @pytest.mark.parametrize("capability", [extended(80), extended(90)])
 def test_act_order_compiles(capability, tmp_path):
     folder = packed.save(checkpoints.random_model("llama", packed.SIZES).half(), tmp_path, "gptq", act_order="shared")

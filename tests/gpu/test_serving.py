@@ -152,7 +152,7 @@ def test_quantized_weights_are_exact(kind, tmp_path):
 
 @pytest.mark.parametrize("drafted", [extended(False), extended(True)])
 def test_guesses_change_no_bit(drafted, tiny_folder, tmp_path):
-    draft = checkpoints.save(checkpoints.random_model("llama", SMALL | {"hidden_size": 16}), tmp_path)
+    draft = checkpoints.save(checkpoints.random_model("llama", SMALL | {"hidden_size": 18}), tmp_path)
     fields = {"max_new_tokens": 20, "logit_bias": {270: 30, 271: 27}, "temperature": 1, "seed": 3, "logprobs": True}
     with Server(tiny_folder, *FLAGS, *PLAIN) as server:
         expected = stream_bits(server.stream(PROMPT[:9], **fields))

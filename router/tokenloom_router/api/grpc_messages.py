@@ -21,7 +21,7 @@ _TOOL_CHOICES = {pb.TOOL_CHOICE_AUTO: "auto", pb.TOOL_CHOICE_NONE: "none", pb.TO
 
 
 def raw_request(request: pb.GenerateRequest) -> RawRequest:
-    fields = {"tokens_per_message": None} | _set_fields(request)
+    fields: dict[str, Any] = {"tokens_per_message": None, **_set_fields(request)}
     if "chat" in fields:
         fields["prompt"] = _chat(fields.pop("chat"))
     if infill := fields.pop("infill", None):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from tokenloom_common.errors import FatalError
 from tokenloom_server.gpu.batch import Sections, Shape
 from tokenloom_server.gpu.device import Device
 from tokenloom_server.gpu.kernels import attention as kernels
@@ -38,6 +39,9 @@ class Attentions:
     def attend(self, x: Tensor, layer: Attention, out: Tensor) -> Callable[[Shape, Sections], None]:
         sizes, place, window = _sizes(layer), self._device.place, layer.window or _NO_WINDOW
         width = sizes["WIDTH"]
+        # Queries in float32 are held twice, as their high and their low bits, and so are keys.
+        if layer.cache.itemsize == 4 and 8 * width * (kernels.QUERIES.value + 32) > self._device.shared_memory:
+            raise FatalError(f"heads of {layer.head_dim} in float32 are too wide for this GPU; pass --dtype bfloat16")
         if (layer.heads, width) not in self._parts:
             shape = _SHARED_ROWS, layer.heads, self._stretches, width + 4
             self._parts[layer.heads, width] = torch.zeros(shape, device=place)
@@ -47,8 +51,8 @@ class Attentions:
         cap = float(layer.soft_cap) if layer.soft_cap else None
         scoring = layer.heads, layer.first_head, float(layer.scale), window, cap, slopes, *bias
         # These set the order of the sums, so they depend on nothing but the model.
-        narrow = width * layer.cache.itemsize <= 256
-        tiling = {"KEYS": 64 if narrow else 32, "num_warps": 4 if width <= 128 else 8}
+        keys = max(16, min(64, 2**15 // (width * layer.cache.itemsize**2)))
+        tiling = {"KEYS": keys, "num_warps": 4 if width <= 128 else 8}
         # One stage goes to the block table, one to a tile that is loading, and one to the tile in use.
         tiling["num_stages"] = 3 if self._device.shared_memory > 160_000 and layer.cache.itemsize == 2 else 2
 
