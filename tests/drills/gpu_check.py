@@ -19,13 +19,15 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGES = [ROOT / name for name in ("cli", "client", "common", "router", "server", "tests")]
 LIMIT = 570
 # One family for each kernel option that the other tests lack.
-TESTS = "not test_compiling and not gpu_check and (not test_a_family or qwen3_moe or gemma2 or bloom or t5)"
+TESTS = "not test_compiling and (not test_a_family or qwen3_moe or gemma2 or bloom or t5)"
 
 
 def parts(work, rehearsal):
     """Each one's command and its most seconds."""
     workers = "--numprocesses", str(max(2, min(12, os.cpu_count() - 2)))
-    tests = ["pytest", "-q", "--tb=short", "--timeout=150", "-p", "no:cacheprovider", *workers, "gpu", "-k", TESTS]
+    tests = ["pytest", "-q", "--tb=short", "-p", "no:cacheprovider", *workers, "gpu", "-k", TESTS]
+    if not rehearsal:
+        tests.append("--timeout=150")  # A test that hangs then shows where, before the part is ended.
     small, large = ("tiny", "small") if rehearsal else ("1B", "8B")
 
     def bench(name, shape, seconds):
