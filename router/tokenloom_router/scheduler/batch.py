@@ -64,14 +64,11 @@ class Batch:
         """Whether there is a block for each sequence that needs one."""
         if (spare := self.pool.free + self.pool.cached) >= len(self.running):
             return True
-        return spare >= sum(
-            one.computed + one.remaining > len(one.blocks) * BLOCK_TOKENS for one in self.running.values()
-        )
+        return spare >= sum(one.needs_block for one in self.running.values())
 
     def grow(self, sequence: Sequence) -> bool:
         """Find a block for its newest token, if that needs one."""
-        length = sequence.computed + sequence.remaining
-        return length <= len(sequence.blocks) * BLOCK_TOKENS or self._extend(sequence, length, spare=0)
+        return not sequence.needs_block or self._extend(sequence, sequence.computed + 1, spare=0)
 
     def reserve(self, sequence: Sequence, length: int) -> bool:
         """Find blocks for guesses up to this length, unless another sequence might then lack one for a token."""
@@ -127,7 +124,7 @@ class Batch:
 
     def publish_known(self, sequence: Sequence) -> None:
         """A block that ends in a carried token can be named only when that token has come."""
-        while sequence.published < min(len(sequence.tokens), sequence.computed) // BLOCK_TOKENS:
+        while (end := (sequence.published + 1) * BLOCK_TOKENS) <= sequence.computed and end <= len(sequence.tokens):
             self._publish(sequence.blocks[sequence.published], sequence.key(sequence.published))
             sequence.published += 1
 

@@ -62,6 +62,7 @@ class Sequence:
         self.choice = choice
         self.rank = request.priority, id  # Among its tenant's sequences, the lowest goes first.
         self.tokens = list(request.prompt)
+        self._longest = len(request.prompt) + request.max_new_tokens
         self.ending: Update | None = None  # Its only update, if it had ended before it was resumed.
         self.computed = 0  # Tokens whose KV exists, or will when the steps in flight end.
         self.slot = 0  # While it runs.
@@ -95,7 +96,12 @@ class Sequence:
         """Tokens to compute. A token that a step in flight draws is one, unless it is sure to be the last."""
         if self.computed < len(self.tokens):
             return len(self.tokens) - self.computed
-        return int(self.computed + 1 < len(self.request.prompt) + self.request.max_new_tokens)
+        return 1 if self.computed + 1 < self._longest else 0
+
+    @property
+    def needs_block(self) -> bool:
+        """For its newest token. Those that it was admitted with have theirs."""
+        return self.computed == len(self.blocks) * BLOCK_TOKENS and self.remaining > 0
 
     @property
     def generated(self) -> int:
