@@ -4,9 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable
 
-# At about 90 µs each, a quarter of a core. A second's worth may be sent at once.
+# At 90 µs or more each, at least a quarter of a core. A second's worth may be sent at once.
 _MESSAGES_PER_SECOND = 2500
 _LEAST_HOLD, _MOST_HOLD = 0.01, 0.1
+# A loop that works for more of its time than this is what slows the streams, so they gather for twice as long.
+_SATURATED = 0.75
 
 
 class Pacer:
@@ -15,25 +17,29 @@ class Pacer:
     def __init__(self) -> None:
         self._paid_until = 0.0  # Each message takes its share of a second, from a second ago at the earliest.
         self._held: list[Callable[[], None]] = []
+        self._stretch = 1  # Of that share, and of the longest hold.
+        self._worked, self._sent_at = time.thread_time(), time.monotonic()
 
     def may_send(self) -> bool:
         if self._held or self._paid_until > (now := time.monotonic()):
             return False
-        self._paid_until = max(self._paid_until, now - 1) + 1 / _MESSAGES_PER_SECOND
+        self._paid_until = max(self._paid_until, now - 1) + self._stretch / _MESSAGES_PER_SECOND
         return True
 
     def hold(self, send: Callable[[], None]) -> None:
         if not self._held:
-            asyncio.get_running_loop().call_later(_LEAST_HOLD, self._wait_for_all)
+            asyncio.get_running_loop().call_later(_LEAST_HOLD, self._send_if_paid, _LEAST_HOLD)
         self._held.append(send)
 
-    def _wait_for_all(self) -> None:
-        """By now a step has shown how many streams there are."""
-        seconds = min(len(self._held) / _MESSAGES_PER_SECOND, _MOST_HOLD)
-        asyncio.get_running_loop().call_later(max(0, seconds - _LEAST_HOLD), self._send_held)
-
-    def _send_held(self) -> None:
+    def _send_if_paid(self, waited: float) -> None:
+        """Streams that came during the wait make it longer."""
+        cost = self._stretch * len(self._held) / _MESSAGES_PER_SECOND
+        if (due := min(cost, self._stretch * _MOST_HOLD)) > waited:
+            asyncio.get_running_loop().call_later(due - waited, self._send_if_paid, due)
+            return
+        worked, now = time.thread_time(), time.monotonic()
+        self._stretch = 2 if worked - self._worked > _SATURATED * (now - self._sent_at) else 1
+        self._worked, self._sent_at, self._paid_until = worked, now, min(self._paid_until + cost, now)
         held, self._held = self._held, []
-        self._paid_until = min(self._paid_until + len(held) / _MESSAGES_PER_SECOND, time.monotonic())
         for send in held:
             send()
