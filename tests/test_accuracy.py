@@ -23,7 +23,8 @@ def oracle(name, dtype=torch.float32):
     return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="eager")
 
 
-@pytest.mark.parametrize("name", [SMOL, extended(GPT2)])
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.extended
 def test_real_models_in_fp32(name, record_property):
     model, tokenizer = oracle(name), transformers.AutoTokenizer.from_pretrained(name)
     errors = []

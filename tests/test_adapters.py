@@ -54,7 +54,7 @@ def serve(family, folder):
 
 
 # GPT-2 fuses its projections and transposes them, BLOOM interleaves them, and T5 has an encoder.
-@pytest.mark.parametrize("family", ["llama", extended("gpt2"), extended("bloom"), "t5"])
+@pytest.mark.parametrize("family", ["llama", extended("gpt2"), extended("bloom"), extended("t5")])
 def test_adapters_match_peft_and_are_exact_when_mixed_on_shards(family, tmp_path, record_property):
     arguments, oracles = serve(family, tmp_path)
     with Server(*arguments) as server:
@@ -72,6 +72,7 @@ def test_adapters_match_peft_and_are_exact_when_mixed_on_shards(family, tmp_path
             assert_same(in_a_crowd(server, name), expected[name])
 
 
+@pytest.mark.extended
 def test_adapters_on_the_torch_backend(tmp_path):
     arguments, oracles = serve("llama", tmp_path)
     with Server(*arguments, "--backend", "torch") as server:
@@ -119,6 +120,7 @@ def test_loading_is_off_by_default(tiny, lora):
         assert "--admin-key" in error.details()
 
 
+@pytest.mark.extended
 def test_a_name_can_be_given_to_another_adapter_while_the_first_still_streams(server, lora, tmp_path):
     assert load(server, "mine", lora) in server.info().adapters
     assert refusal(load, server, "mine", lora).code() == grpc.StatusCode.ALREADY_EXISTS

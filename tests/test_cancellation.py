@@ -5,6 +5,7 @@ import random
 import uuid
 
 import grpc
+import pytest
 from google.rpc import error_details_pb2
 from grpc_status import rpc_status
 
@@ -136,6 +137,7 @@ def test_a_client_that_stops_reading_holds_up_no_one_and_loses_nothing():
     asyncio.run(scenario())
 
 
+@pytest.mark.extended
 def test_a_client_that_pings_through_a_long_silent_call_completes():
     async def scenario():
         async with running() as router:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import checkpoints
 from checkpoints import edit_json
-from servers import LAUNCHER, Server, bits, eventually, is_alive, launcher
+from servers import LAUNCHER, Server, bits, eventually, extended, is_alive, launcher
 
 
 def edit_tensors(folder, change):
@@ -91,7 +91,7 @@ def test_the_index_decides_the_files_and_windows_json_is_read(tiny, tmp_path):
         )
 
 
-@pytest.mark.parametrize("parts", [1, 2])
+@pytest.mark.parametrize("parts", [extended(1), 2])
 def test_bin_weights_are_converted(tiny, tiny_copy, parts):
     (tiny_copy / "model.safetensors").unlink()
     state = checkpoints.random_model().state_dict()

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
+import pytest
 
 from servers import ADMIN_KEY, PATIENCE, SMOL, Server, bits, eventually, is_alive, refusal, stream_bits
 
@@ -32,6 +33,7 @@ def test_sigterm_fails_readiness_and_finishes_what_is_open(tiny, tiny_folder):
     assert {log["level"] for log in server.logs()} == {"INFO"}
 
 
+@pytest.mark.extended
 def test_unloading_returns_the_memory_and_loading_gives_the_same_bits():
     def resident():
         return sum(child.memory_info().rss for child in server.children if is_alive(child))

@@ -34,7 +34,7 @@ SETUPS = {
     **{f"{count} shards over gloo": ["--num-shard", count, "--no-shared-memory"] for count in (2, 3, 4)},
 }
 # The others are quicker to check on tiny models: below, and for gloo in test_hosts.py.
-QUICK = "chunks of 23", "2 shards"
+QUICK = ["2 shards"]
 
 
 @pytest.mark.parametrize("setup", [name if name in QUICK else extended(name) for name in SETUPS])
@@ -57,6 +57,7 @@ def test_on_a_prefix_hit(smol, undisturbed):
     assert_same(responses, undisturbed)
 
 
+@pytest.mark.extended
 def test_after_preemption(smol):
     """All eight start at once, and together they need over five times the pool."""
     fields = {
@@ -78,7 +79,7 @@ def test_after_preemption(smol):
     ("family", "dtype", "path"),
     [("llama", torch.bfloat16, path) for path in supported_paths()[:3:2]]
     + [extended("llama", torch.bfloat16, path) for path in supported_paths()[1::2]]
-    + [("gpt2", torch.float16, supported_paths()[0]), extended("gpt2", torch.float32, "portable")],
+    + [extended("gpt2", torch.float16, supported_paths()[0]), extended("gpt2", torch.float32, "portable")],
     ids=str,
 )
 def test_awkward_sizes_on_each_path_and_dtype(family, dtype, path, tmp_path):

@@ -276,6 +276,7 @@ def test_a_replica_that_joins_a_name_gets_traffic_from_a_long_lived_client(repli
         eventually(lambda: answering() == [{old, new}] * 2)
 
 
+@pytest.mark.extended
 def test_no_request_fails_while_both_replicas_restart_in_turn(replicas, connect_as):
     fields = {"seed": 1, **SAMPLED}
     first = replicas.servers[replicas.HOSTS[0]]

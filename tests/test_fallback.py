@@ -35,7 +35,7 @@ def refuse_399(module, inputs):
 """
 
 
-@pytest.mark.parametrize("kind", ["olmo2", "mamba", extended("pegasus")])
+@pytest.mark.parametrize("kind", ["olmo2", extended("mamba"), extended("pegasus")])
 def test_a_model_matches_transformers_also_when_interleaved_and_preempted(kind, tmp_path):
     model = checkpoints.random_model(kind, MODELS[kind])
     with Server(checkpoints.save(model, tmp_path), "--max-batch-total-tokens", 208) as server:
@@ -72,6 +72,7 @@ def test_what_the_fallback_cannot_do_is_refused_by_name(tiny_folder, flags):
     assert f"drop {flags[0]}" in Server(tiny_folder, "--backend", "transformers", *flags).failure()
 
 
+@pytest.mark.extended
 def test_an_encoder_is_no_language_model(tmp_path):
     model = checkpoints.random_model("bert", checkpoints.NEOX)
     assert "no causal language model" in Server(checkpoints.save(model, tmp_path)).failure()
@@ -83,6 +84,7 @@ def test_a_model_whose_sequences_would_mix_is_refused(tmp_path):
     assert "requests would mix" in Server(checkpoints.save(model, tmp_path)).failure()
 
 
+@pytest.mark.extended
 def test_a_missing_parameter_is_named(tiny_copy):
     edit_json(tiny_copy / "config.json", num_hidden_layers=3)
     assert "lacks the parameter model.layers.2." in Server(tiny_copy, "--backend", "transformers").failure()

@@ -46,8 +46,8 @@ OPTIONS = {
 }
 
 
-# These split over shards in no way that another family does not, here or in test_exactness.py.
-SPLIT_ALIKE = "gemma2", "gemma3", "gpt2", "gpt_neox", "llama", "mistral", "mixtral", "qwen2", "qwen3", "starcoder2"
+# Experts, one KV head and an encoder split in ways of their own. `make test` runs the other families on one shard.
+SPLIT_ALIKE = [family for family in FAMILIES if family not in ("qwen3_moe", "gpt_bigcode", "t5")]
 CASES = [
     extended(family, shards) if shards == 2 or family in SPLIT_ALIKE else (family, shards)
     for family in FAMILIES
@@ -121,6 +121,7 @@ def test_longrope_is_fixed_by_the_operators_limit(tmp_path):
         assert served(long, PROMPT[:100])[1].equal(served(long, PROMPT)[1][:99])
 
 
+@pytest.mark.extended
 def test_verify_passes_a_sound_model_in_half_precision(tmp_path):
     model = checkpoints.random_model("gemma3_text", **OPTIONS["gemma3_text"]).bfloat16()
     result = launcher("verify", checkpoints.save(model, tmp_path))

@@ -119,6 +119,7 @@ def test_damage_to_cached_weights_is_caught(env, tmp_path):
     assert launcher("download-weights", REPO, env=env).returncode == 0
 
 
+@pytest.mark.extended
 def test_a_broken_update_leaves_the_old_commit_in_use(hub, env):
     assert launcher("download-weights", REPO, env=env).returncode == 0
     hub.commit, hub.files[WEIGHTS] = "b" * 40, hub.files[WEIGHTS][:-4] + b"news"

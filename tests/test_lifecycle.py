@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 import checkpoints
-from servers import PATIENCE, SMOL, Server, eventually, is_alive, launcher, refusal, request
+from servers import PATIENCE, SMOL, Server, eventually, extended, is_alive, launcher, refusal, request
 from tokenloom_cli import settings
 from tokenloom_common.errors import FatalError
 
@@ -41,7 +41,7 @@ def test_no_child_outlives_a_killed_launcher(tiny_folder, moment, tmp_path):
         server.close()
 
 
-@pytest.mark.parametrize("exchange", ["--shared-memory", "--no-shared-memory"])
+@pytest.mark.parametrize("exchange", ["--shared-memory", extended("--no-shared-memory")])
 def test_idling_past_the_collective_timeout_costs_nothing(tiny_folder, exchange):
     def cpu_seconds():
         return sum(sum(child.cpu_times()[:2]) for child in server.children)
@@ -93,6 +93,7 @@ def test_a_message_over_the_limit_is_refused(tiny_folder):
         assert server.complete(prompt="a" * 1100).status_code == 413
 
 
+@pytest.mark.extended
 def test_two_servers_start_at_once_despite_stray_environment(tiny_folder, tmp_path):
     deep = tmp_path / ("long" * 30)
     deep.mkdir()

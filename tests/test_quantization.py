@@ -47,7 +47,7 @@ def assert_within_the_inputs_rounding(server, oracle, adapter=""):
     ("family", "sizes", "options"),
     [
         ("llama", packed.SIZES, {"method": "gptq", "act_order": "shared"}),
-        ("llama", packed.SIZES, {"method": "awq", "group_size": 64}),
+        extended("llama", packed.SIZES, {"method": "awq", "group_size": 64}),
         extended("llama", packed.SIZES, {"method": "gptq", "bits": 8, "group_size": -1, "format": "gptq_v2"}),
         extended("llama", packed.SIZES, {"method": "gptq", "group_size": 16, "act_order": "own"}),
         extended("gpt2", GPT2, {"method": "gptq"}),
@@ -100,7 +100,8 @@ def test_a_list_of_groups_that_was_left_as_zeros_is_not_believed(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "bits"), [("llama", 4), ("mixtral", 8), extended("llama", 8), extended("t5", 4), extended("gpt2", 4)]
+    ("family", "bits"),
+    [("llama", 4), extended("mixtral", 8), extended("llama", 8), extended("t5", 4), extended("gpt2", 4)],
 )
 def test_quantizing_at_load_is_exact_with_adapters_on_shards(family, bits, tmp_path):
     base = checkpoints.random_model(family)
@@ -131,7 +132,8 @@ def test_a_real_model_loses_little(kind, most, smol):
         assert (served(smol, text)[1] - served(server, text)[1]).mean().exp() - 1 < most
 
 
-@pytest.mark.parametrize("kind", ["int4", extended("gptq")])
+@pytest.mark.parametrize("kind", ["int4", "gptq"])
+@pytest.mark.extended
 def test_verify_reports_the_cost(kind, tmp_path):
     original = checkpoints.save(checkpoints.random_model("llama", packed.SIZES), tmp_path / "original")
     arguments = [original, "--quantize", kind]

@@ -14,6 +14,7 @@ def test_a_client(smol, script):
     in_clients_environment("python", script, smol.url, smol.address, SMOL)
 
 
+@pytest.mark.extended
 def test_schemathesis_finds_no_server_error_and_no_undocumented_reply(tiny, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     flags = "--checks", checks, "--phases", "fuzzing", "--max-examples", 40, "--seed", 0, "--no-shrink"

@@ -68,6 +68,7 @@ def test_the_routers_death_ends_the_server(tiny_folder):
         assert "router was ended by SIGKILL" in server.failure()
 
 
+@pytest.mark.extended
 def test_shards_that_crash_on_every_step_end_the_server_without_blaming_everyone(tiny_folder):
     with Server(tiny_folder, "--max-restarts", 2, env=FAULTY) as server:
         calls = [server.stub.Generate.future(request([POISON]), timeout=PATIENCE)]
