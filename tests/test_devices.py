@@ -116,3 +116,8 @@ def test_the_torch_backend_leaves_only_the_embedding_on_the_host(family, tmp_pat
     served.forward([5] * 20, [Span(0, 20, [0, 1], 9, [2])], answered=1)
     assert served.logits([19]).is_meta
     assert sum(matrix.weight.is_cpu for matrix, _ in weights.held.matrices) == (not weights.tied)
+
+
+def test_a_torch_that_is_built_for_the_device_points_to_the_driver():
+    """A CPU build of torch never gets this far."""
+    assert "sees no such device; check the driver" in devices.Devices(Device.cuda, torch="2.13.0", built=True).absence

@@ -47,9 +47,9 @@ OPTIONS = {
 
 
 # Experts, one KV head and an encoder split in ways of their own. `make test` runs the other families on one shard.
-SPLIT_ALIKE = [family for family in FAMILIES if family not in ("qwen3_moe", "gpt_bigcode", "t5")]
+ON_ONE_SHARD = [family for family in FAMILIES if family not in ("qwen3_moe", "gpt_bigcode", "t5")]
 CASES = [
-    extended(family, shards) if shards == 2 or family in SPLIT_ALIKE else (family, shards)
+    extended(family, shards) if shards == 2 or family in ON_ONE_SHARD else (family, shards)
     for family in FAMILIES
     for shards in (2, 3)
 ]
@@ -71,7 +71,7 @@ def test_a_family_is_accurate_and_exact_on_any_shards(family, shards, tmp_path, 
 
 TORCH = ["--backend", "torch"]
 VARIANTS = {
-    **{family: (family, OPTIONS[family], []) for family in SPLIT_ALIKE},
+    **{family: (family, OPTIONS[family], []) for family in ON_ONE_SHARD},
     "dynamic scaling": ("llama", rope("dynamic", factor=4.0), []),
     "yarn past the config's context": (
         "qwen2",

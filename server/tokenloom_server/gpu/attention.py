@@ -18,6 +18,7 @@ _SHARED_ROWS = 16
 _MOST_SHARERS = 16
 _WRITTEN_ROWS = 16
 _JOINED_HEADS = 4
+_KEY_TILE_BYTES = 1 << 14
 _NO_WINDOW = 1 << 30
 
 
@@ -38,9 +39,11 @@ class Attentions:
 
     def attend(self, x: Tensor, layer: Attention, out: Tensor) -> Callable[[Shape, Sections], None]:
         sizes, place, window = _sizes(layer), self._device.place, layer.window or _NO_WINDOW
-        width = sizes["WIDTH"]
-        # Queries in float32 are held twice, as their high and their low bits, and so are keys.
-        if layer.cache.itemsize == 4 and 8 * width * (kernels.QUERIES.value + 32) > self._device.shared_memory:
+        width, in_float32 = sizes["WIDTH"], layer.cache.itemsize == 4
+        # Shared memory holds a float32 twice, as its high and its low bits.
+        head_bytes = width * (8 if in_float32 else 2)
+        keys = max(16, min(64, _KEY_TILE_BYTES // head_bytes))
+        if in_float32 and head_bytes * (kernels.QUERIES.value + 2 * keys) > self._device.shared_memory:
             raise FatalError(f"heads of {layer.head_dim} in float32 are too wide for this GPU; pass --dtype bfloat16")
         if (layer.heads, width) not in self._parts:
             shape = _SHARED_ROWS, layer.heads, self._stretches, width + 4
@@ -51,10 +54,9 @@ class Attentions:
         cap = float(layer.soft_cap) if layer.soft_cap else None
         scoring = layer.heads, layer.first_head, float(layer.scale), window, cap, slopes, *bias
         # These set the order of the sums, so they depend on nothing but the model.
-        keys = max(16, min(64, 2**15 // (width * layer.cache.itemsize**2)))
         tiling = {"KEYS": keys, "num_warps": 4 if width <= 128 else 8}
         # One stage goes to the block table, one to a tile that is loading, and one to the tile in use.
-        tiling["num_stages"] = 3 if self._device.shared_memory > 160_000 and layer.cache.itemsize == 2 else 2
+        tiling["num_stages"] = 3 if self._device.shared_memory > 160_000 and not in_float32 else 2
 
         def run(shape: Shape, step: Sections) -> None:
             sharers = min(self._stretches, _MOST_SHARERS) if shape.rows <= _SHARED_ROWS else 1
