@@ -9,8 +9,9 @@ trap 'jobs -p | xargs -r kill; wait; rm -rf "$work"' EXIT
 cd "$work"
 
 "$python" -m venv server
-# `make install` has compiled the other paths, by the same rules.
-server/bin/pip wheel --quiet --no-deps -C cmake.define.PORTABLE_ONLY=ON --wheel-dir dist "git+file://$checkout"
+# `make install` has compiled the other paths, by the same rules. Two tokens need no fast kernels.
+server/bin/pip wheel --quiet --no-deps -C cmake.define.PORTABLE_ONLY=ON -C cmake.define.CMAKE_CXX_FLAGS_RELEASE=-O1 \
+  --wheel-dir dist "git+file://$checkout"
 server/bin/pip install --quiet --no-compile --constraint "$checkout/constraints.txt" dist/*.whl
 "$python" -m venv client
 client/bin/pip install --quiet "git+file://$checkout#subdirectory=client" 'protobuf<6'

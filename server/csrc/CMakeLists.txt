@@ -18,6 +18,7 @@ function(add_kernel_path path)
   # GCC 12 wrongly reports its own AVX-512 headers as uninitialized.
   target_compile_options(${module} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing
     -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized> ${ARGN})
+  target_precompile_headers(${module} PRIVATE <algorithm> <cmath> <functional> <memory> <span> <vector> simd.h)
   target_link_libraries(${module} PRIVATE Threads::Threads)
   install(TARGETS ${module} LIBRARY DESTINATION tokenloom_server/backends/cpu)
 endfunction()
