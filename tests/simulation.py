@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 import fake_shard
 from tokenloom_common.cache import BLOCK_TOKENS, ONE_GROUP, CacheGroup, blocks_for
 from tokenloom_common.config import Adapter, Speculation, most_sequences
+from tokenloom_common.decoding import Decoding
 from tokenloom_common.images import ImageSetup
 from tokenloom_router.output.choice import Choice, Finish
 from tokenloom_router.output.generation import Generation
@@ -168,6 +169,7 @@ class Simulation:
             # Validation keeps this within the total, by which block tables and position tables are sized.
             longest, end = len(request.prompt) + request.max_new_tokens, span.start + len(span.tokens)
             assert span.score <= len(span.tokens)
+            assert not (span.carried and request.decoding.no_repeat_ngram_size)
             assert end <= longest
             for group, blocks in zip(self.groups, self._tables[span.sequence], strict=True):
                 least, most = (len(request.source),) * 2 if group.cross else (end, longest)
@@ -296,4 +298,5 @@ def _arrive(simulation, rng, alike):
         priority=0 if alike else rng.choice([0, 0, -1, 1]),
         source=rng.choice(sources) if simulation.groups == WITH_ENCODER else [],
         tiles=tiles,
+        decoding=Decoding(no_repeat_ngram_size=rng.random() < 0.2),  # With a ban, it cannot be carried.
     )

@@ -158,6 +158,16 @@ def test_no_step_is_planned_ahead_of_a_token_that_a_ban_depends_on():
     assert len(simulation.steps) <= 3 + 20 + 1, "no sequence sat out a step"
 
 
+def test_one_sequence_that_cannot_be_carried_does_not_make_the_steps_go_singly():
+    simulation = Simulation(100, 16, ahead=True)
+    (banning,) = simulation.add([9], 10, decoding=Decoding(no_repeat_ngram_size=2))
+    others = [simulation.add([at], 30)[0].id for at in range(3)]
+    simulation.drain()
+    spans = [span for step in simulation.steps for span in step.spans if span.start]
+    assert all(span.carried == (span.sequence in others) for span in spans)
+    assert sum(span.sequence == banning.id for span in spans) == 9
+
+
 def test_planning_ahead_preempts_no_more_often():
     simulations = [Simulation(12, 4096, ahead=ahead) for ahead in (False, True)]
     for simulation in simulations:

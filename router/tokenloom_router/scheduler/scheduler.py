@@ -36,6 +36,7 @@ _SHORT_STEP = 128
 _FLOODING = 4
 # With fewer rows, a step would spend its time reading the weights and the prompt's keys.
 _LEAST_CHUNK = 64
+_MOST_HELD_UP = 0.25  # The share of the running sequences that may sit out a step that is planned ahead.
 
 
 @dataclass
@@ -145,12 +146,13 @@ class Scheduler:
     def can_plan_ahead(self) -> bool:
         """Whether there is a step to plan before the one in flight is answered.
 
-        If one sequence must wait for the answer, all do. Otherwise it would get a token only in every other step.
+        A sequence that must wait for the answer then gets a token only in every other step. So if many must, all do.
         """
         batch = self._batch
         if not self._crashes.calm or (self._drafter and (self._drafting or not self._drafter.rests(batch))):
             return False
-        if not all(one.carries or one.computed < len(one.tokens) for one in batch.running.values()):
+        held_up = sum(not one.carries and one.computed >= len(one.tokens) for one in batch.running.values())
+        if held_up > _MOST_HELD_UP * len(batch.running):
             return False
         # A sequence preempted for its carried token would lose that token, fit again without it, and never get further.
         if not batch.can_grow:

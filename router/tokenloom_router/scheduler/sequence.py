@@ -38,10 +38,10 @@ class Sequence:
 
     @property
     def remaining(self) -> int:
-        """Tokens to compute. A token that a step in flight draws is one, unless it is sure to be the last."""
+        """Tokens to compute. A token that a step in flight draws is one, if it is carried and may not be the last."""
         if self.computed < len(self.tokens):
             return len(self.tokens) - self.computed
-        return 1 if self.computed + 1 < self._longest else 0
+        return 1 if self.carries and self.computed + 1 < self._longest else 0
 
     @property
     def reusable(self) -> int:
