@@ -8,7 +8,7 @@ BUF := npx --yes @bufbuild/buf@1.66.0
 # Without cached bytecode, each of the tests' servers would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test test-all kernel-check gpu-check bench feed chaos simulate overload soak templates schemas lint stubs check-proto proto-baseline check-install check-arm check-deploy
+.PHONY: install serve test test-all kernel-check gpu-wheels gpu-check bench feed chaos simulate overload soak templates schemas lint stubs check-proto proto-baseline check-install check-arm check-deploy
 
 install: .venv/.installed
 
@@ -47,7 +47,11 @@ test test-all: install build/clients/.installed build/llama.cpp/.fetched
 kernel-check: install
 	TRITON_INTERPRET=1 $(BIN)/pytest --numprocesses 2 --dist worksteal tests/gpu $(SELECTION) $(ARGS)
 
-# The same on a GPU, and then its benchmarks. It installs nothing, and takes the packages that $(PYTHON) has.
+# For a GPU machine that has no network.
+gpu-wheels: install
+	cd tests && ../$(BIN)/python -m drills.wheels ../build/wheels $(ARGS)
+
+# The triton backend on a GPU, with its benchmarks. It installs nothing, and takes the packages that $(PYTHON) has.
 gpu-check:
 	cd tests && $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) -m drills.gpu_check $(ARGS)
 

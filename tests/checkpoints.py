@@ -103,6 +103,8 @@ def random_model(family="llama", sizes=None, **options):
     model = kind.from_config(config, attn_implementation="eager", experts_implementation="eager").eval()
     learnt = (entry for entry in model.named_buffers() if entry[0].endswith(("_bias", "layer_scalar")))
     randomise([*model.named_parameters(), *learnt])
+    for mixer in (one for one in model.modules() if type(one).__name__ == "NemotronHMamba2Mixer"):
+        mixer.time_step_limit = tuple(model.config.time_step_limit)  # transformers 5.17 ignores the config's.
     return model
 
 
@@ -114,6 +116,8 @@ def randomise(tensors, seed=0):
 
 
 def save(model, folder, byte_level=False, **options):
+    if model.config.model_type == "kimi_k25":  # In its original format, the text's layers would get the tower's name.
+        options["save_original_format"] = False
     model.save_pretrained(folder, **options)
     # transformers reads a Qwen2 model's vocabulary as byte-level, whatever its files say.
     make_tokenizer = (

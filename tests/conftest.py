@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -16,6 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 logger.remove()  # Servers in this process keep their own lines.
 os.environ["DEVICE"] = "cpu"  # Also on a machine with a GPU. The tests in gpu/ ask for that.
+
+
+def pytest_collection_finish():
+    """Otherwise collections walk all that torch and transformers imported, again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

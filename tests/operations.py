@@ -32,6 +32,7 @@ def linear(backend, x, weight, bias=None, gated=False, activation=None, onto=Non
         backend.matrix(weight if isinstance(weight, Quantized) else weight.to(backend.dtype), bias, gated),
     )
     program.linear(buffer(backend, x, backend.operand_dtype), matrix, out, activation, onto is not None)
+    backend.finish_loading()
     adapters = {id(factors): factors for factors in lora if factors}
     numbers = {key: number for number, key in enumerate(adapters, 1)}
     for key, factors in adapters.items():

@@ -184,7 +184,7 @@ class Server(Calls):
         command = [*prefix, LAUNCHER, "serve", "--json-output", "--port", "0", "--grpc-port", "0"]
         command += [*(["--model-id", model] if model else []), *flags]
         self.process = subprocess.Popen(
-            map(str, command), stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
+            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=os.environ | (env or {})
         )
         self.lines, self.restarts = [], 0
         self._roles = {}  # By process, not by id: a long drill sees ids come round again.
@@ -244,6 +244,8 @@ class Server(Calls):
 
     def logs(self, start=""):
         lines = list(self.lines)
+        if "triton" in self.process.args:  # Its compilers and the driver write to standard error themselves.
+            lines = [line for line in lines if line.startswith("{")]
         assert all(line.startswith("{") for line in lines), "".join(lines)
         return [log for log in map(json.loads, lines) if log["message"].startswith(start)]
 

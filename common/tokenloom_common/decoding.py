@@ -38,6 +38,10 @@ class Sampling:
     min_p: float = _option(0, 0, 1, implies_sampling=True)
     typical_p: float = _option(1, 0, 1, implies_sampling=True)
 
+    @property
+    def penalized(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty)
+
 
 SAMPLING_OPTIONS: dict[str, SamplingOption] = {
     one.name: one.metadata["option"] for one in fields(Sampling) if one.metadata

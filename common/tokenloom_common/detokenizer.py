@@ -65,14 +65,14 @@ class Detokenizer:
         self._vocabulary = vocabulary
         self._skip_special_tokens = skip_special_tokens
         self._first = new_text or vocabulary.special_ids.issuperset(prompt)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # A prompt may end up to three bytes into a character, which the output then finishes.
-        self._utf8.decode(b"".join(map(vocabulary.piece, prompt[-3:])))
+        end = b"".join(map(vocabulary.piece, prompt[-3:]))
+        self._unfinished = end[codecs.utf_8_decode(end, "replace")[1] :]
         self._after_prompt = True
 
     def breaks_character(self, id: int) -> bool:
         """Whether this token would leave the output's last character unfinished, which then appears as U+FFFD."""
-        unfinished = self._utf8.getstate()[0] and not self._after_prompt
+        unfinished = self._unfinished and not self._after_prompt
         return bool(unfinished) and self._vocabulary.piece(id)[:1] not in _CONTINUATIONS
 
     def add(self, id: int) -> str:
@@ -81,9 +81,11 @@ class Detokenizer:
             return ""
         piece = self._vocabulary.piece(id, True) if self._first else self._vocabulary.piece(id)
         if self._after_prompt and piece[:1] not in _CONTINUATIONS:
-            self._utf8.reset()  # The output does not finish it, so those bytes remain the prompt's.
+            self._unfinished = b""  # The output does not finish it, so those bytes remain the prompt's.
         self._first = self._after_prompt = False
-        return self._utf8.decode(piece)
+        text, used = codecs.utf_8_decode(data := self._unfinished + piece, "replace")
+        self._unfinished = data[used:]
+        return text
 
 
 def _decoder_types(decoder: dict[str, Any]) -> set[str]:

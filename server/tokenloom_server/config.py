@@ -10,6 +10,8 @@ from tokenloom_model.description import Description
 
 # Part of the fingerprint. Raise it with any change that alters a logit's or a sampled token's bits.
 NUMERICS_VERSION = 2
+# The same, for a change to the triton backend alone.
+TRITON_NUMERICS_VERSION = 1
 
 MOST_ADAPTERS = 1023  # On the triton backend, whose graphs keep the address of one table of them all.
 

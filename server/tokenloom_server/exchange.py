@@ -7,11 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tokenloom_common.errors import FatalError
 from tokenloom_model.sharding import length
 from tokenloom_server.backends.cpu.backend import NativeProgram
 from tokenloom_server.backends.interface import Backend, Program
 
 _ROW_ALIGNMENT = 32
+_TRIAL_SIZE = 16
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # Its name before torch 2.13.
 
 
@@ -39,6 +41,9 @@ class Exchange:
         Other ranks may go on reading `buffer` until their next gather, so it must not be written before then.
         """
 
+    def check(self) -> None:
+        """Once the backend has started. Raises a FatalError if a gather does not bring every rank's columns."""
+
 
 class CollectiveExchange(Exchange):
     """All-gathers through torch.distributed."""
@@ -46,6 +51,19 @@ class CollectiveExchange(Exchange):
     def __init__(self, backend: Backend, rank: int, ranks: int) -> None:
         super().__init__(backend, rank, ranks)
         self._staging: dict[tuple[int, torch.dtype], Tensor] = {}  # So that a step allocates nothing.
+        self._trial, parts = backend.program(), [slice(at * _TRIAL_SIZE, (at + 1) * _TRIAL_SIZE) for at in range(ranks)]
+        self._sent = self.buffer(_TRIAL_SIZE, _TRIAL_SIZE, torch.float32)
+        self._received = self.buffer(_TRIAL_SIZE, ranks * _TRIAL_SIZE, torch.float32)
+        self._trial.scale(self._sent, self._received[:, parts[rank]])
+        self.gather(self._trial, self._received, parts)
+
+    def check(self) -> None:
+        """Twice, since a graph that kept the values of its capture would pass once."""
+        for first in 1, 1 + self.ranks:
+            self._sent.fill_(first + self.rank)
+            self._trial.run([0])
+            if self._received[0].tolist() != [first + at for at in range(self.ranks) for _ in range(_TRIAL_SIZE)]:
+                raise FatalError(f"the start's check failed: a gather gave shard {self.rank} wrong values")
 
     def gather(self, program: Program, buffer: Tensor, parts: list[slice], slots: int = 1) -> None:
         widest = max(map(length, parts))

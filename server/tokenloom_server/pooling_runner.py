@@ -29,10 +29,10 @@ class PoolingRunner:
 
     def start(self, step: wire.Step) -> Answer | None:
         self._sequences.apply(step)
-        order = sorted(step.spans, key=lambda span: (not span.pool, self._sequences[span.sequence].admit.adapter))
+        order = sorted(step.spans, key=lambda span: (not span.pool, self._sequences.running[span.sequence].adapter))
         rows = self._compute(order)
         pooled = [span.sequence for span in order if span.pool]
-        unpooled = [self._sequences[id].admit.unpooled if self._model.reads_whole else 0 for id in pooled]
+        unpooled = [self._sequences.running[id].admit.unpooled if self._model.reads_whole else 0 for id in pooled]
         self._sequences.forget(pooled)
         if not self._head:
             return None
@@ -50,9 +50,9 @@ class PoolingRunner:
         """Returns each span's rows."""
         tokens, types, spans, rows = list[int](), list[int](), list[Span](), list[range]()
         for span in order:
-            one, count = self._sequences[span.sequence], len(span.tokens)
+            one, count = self._sequences.running[span.sequence], len(span.tokens)
             saves = [(save.end, save.slot) for save in span.saves]
-            spans.append(Span(span.start, count, one.tables, count, one.admit.adapter, span.state, saves))
+            spans.append(Span(span.start, count, one.tables, count, one.adapter, span.state, saves))
             rows.append(range(len(tokens), len(tokens) + count))
             tokens += span.tokens
             first = (one.admit.second_text or count) if self._model.token_types > 1 else count

@@ -1,6 +1,7 @@
 """A rank's process, from just after its fork."""
 
 import contextlib
+import gc
 from pathlib import Path
 from typing import NoReturn
 
@@ -23,6 +24,7 @@ def serve(
         blocks = shard.start()
     except RuntimeError as error:
         raise MemoryError if is_out_of_memory(error) else error from None
+    gc.freeze()  # A full collection would otherwise walk the whole model, in the middle of some step.
     far = meeting.address if isinstance(meeting, Network) and config.settings.host_rank else None
     service = ShardService(shard, token, far)
     parent.send(RankReady(service.address, blocks))

@@ -1,8 +1,7 @@
 """Runs the router's steps on one rank."""
 
 from array import array
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
 from typing import Protocol
 
@@ -39,10 +38,14 @@ def warm_up(runner: Runner, cache_groups: int, encoder_decoder: bool, draft: boo
     return answer() if answer else None
 
 
-@dataclass
 class _Sequence:
-    admit: wire.Admit
-    tables: list["array[int]"]
+    def __init__(self, admit: wire.Admit, cache_groups: int) -> None:
+        self.admit = wire.Admit()
+        self.admit.CopyFrom(admit)  # A part of a message keeps all of it alive, pixels included.
+        self.tables = [array("i") for _ in range(cache_groups)]
+        # Every step reads these, and a message's fields are slow to read.
+        self.adapter, self.slot, self.source_length = admit.adapter, admit.slot, len(admit.source)
+        self.tiles = self.admit.tiles
 
 
 class Sequences:
@@ -50,14 +53,11 @@ class Sequences:
 
     def __init__(self, adapters: Adapters, cache_groups: int) -> None:
         self._adapters, self._cache_groups = adapters, cache_groups
-        self._running: dict[int, _Sequence] = {}
-
-    def __getitem__(self, id: int) -> _Sequence:
-        return self._running[id]
+        self.running: dict[int, _Sequence] = {}
 
     def forget(self, ids: Iterable[int]) -> None:
         for id in ids:
-            del self._running[id]
+            del self.running[id]
 
     def apply(self, step: wire.Step) -> None:
         if step.HasField("load"):
@@ -68,10 +68,9 @@ class Sequences:
             self._adapters.unload(adapter)
         self.forget(step.drop)
         for admit in step.admit:
-            (own := wire.Admit()).CopyFrom(admit)  # A part of a message keeps all of it alive, pixels included.
-            self._running[admit.sequence] = _Sequence(own, [array("i") for _ in range(self._cache_groups)])
+            self.running[admit.sequence] = _Sequence(admit, self._cache_groups)
         for new in step.new_blocks:
-            self._running[new.sequence].tables[new.group].extend(new.blocks)
+            self.running[new.sequence].tables[new.group].extend(new.blocks)
 
 
 class StepRunner:
@@ -119,37 +118,41 @@ class StepRunner:
         tokens: list[int] = []
         spans: list[Span] = []
         for admit in sorted((admit for admit in step.admit if admit.encode), key=lambda admit: admit.adapter):
-            one = self._sequences[admit.sequence]
+            one = self._sequences.running[admit.sequence]
             spans.append(Span(0, len(admit.source), one.tables, len(admit.source), admit.adapter))
             tokens += admit.source
         if tokens:
             self._model.encode(tokens, spans)
 
-    def _place(self, span: wire.Span) -> tuple[bool, int]:
-        return not (span.sample or span.score), self._sequences[span.sequence].admit.adapter
-
     def _decode(self, step: wire.Step, model: Transformer | DraftHead) -> list[int]:
         """Returns the rows that need logits, in the order of the step's spans."""
+        draft, headed, recurrent = step.draft, isinstance(model, DraftHead), self._model.recurrent
+        running, placed = self._sequences.running, []
+        for at, span in enumerate(step.spans):
+            one = running[span.sequence]
+            placed.append((not (span.sample or span.score), one.adapter, at, span, one))
         tokens: list[int] = []
         spans: list[Span] = []
         tiles: list[Tiles] = []
-        logit_rows: dict[int, list[int]] = {}
-        for span in sorted(step.spans, key=self._place):
-            one = self._sequences[span.sequence]
-            adapter = 0 if step.draft else one.admit.adapter
-            if isinstance(model, DraftHead) and not span.start:  # The first token has no hidden state before it.
-                span = wire.Span(sequence=span.sequence, start=1, tokens=span.tokens[1:], sample=span.sample)
-            saves = [(save.end, save.slot) for save in span.saves]
-            if span.tokens:
-                tiles.append(one.admit.tiles)
-                spans.append(
-                    Span(span.start, len(span.tokens), one.tables, len(one.admit.source), adapter, span.state, saves)
-                )
-            rows = logit_rows[span.sequence] = list(range(len(tokens), len(tokens) + span.score))
-            tokens += [~one.admit.slot] if span.carried else span.tokens
-            rows += range(len(tokens) - len(sampled_after(step, span)), len(tokens))
-        if step.draft:
+        logit_rows: list[Sequence[int]] = [()] * len(placed)
+        for _, adapter, at, span, one in sorted(placed):
+            first_row = len(tokens)
+            if headed and not span.start:  # The first token has no hidden state before it.
+                span = wire.Span(start=1, tokens=span.tokens[1:], sample=span.sample)
+            if span.carried:
+                tokens.append(~one.slot)
+                logit_rows[at] = (first_row,)
+            else:
+                tokens += span.tokens
+                sampled = range(len(tokens) - len(sampled_after(step, span)), len(tokens))
+                logit_rows[at] = [*range(first_row, first_row + span.score), *sampled]
+            if length := len(tokens) - first_row:
+                state, saves = (span.state, [(to.end, to.slot) for to in span.saves]) if recurrent else (0, ())
+                values = span.start, length, one.tables, one.source_length, 0 if draft else adapter, state, saves
+                spans.append(tuple.__new__(Span, values))  # Its constructor would add a Python call.
+                tiles.append(one.tiles)
+        if draft:
             tokens = [min(token, model.vocab_size - 1) for token in tokens]
         if tokens:
-            model.forward(tokens, spans, sum(map(bool, logit_rows.values())), tiles)
-        return [row for span in step.spans for row in logit_rows[span.sequence]]
+            model.forward(tokens, spans, sum(map(bool, logit_rows)), tiles)
+        return list(chain.from_iterable(logit_rows))

@@ -35,6 +35,7 @@ class Shard:
         self.overlaps = config.settings.backend is Backend.triton and config.settings.steps_in_flight > 1
         pools = isinstance(model, Description) and model.architecture.pooler
         sampler = Sampler(config.tokenizer_json, config.vocab_size) if rank == 0 and not pools else None
+        self._exchange = self._make_exchange(memory)
         if isinstance(model, Fallback):
             from tokenloom_server.fallback import FallbackRunner  # No other model pays for importing transformers.
 
@@ -42,7 +43,7 @@ class Shard:
             self.runner: Runner = FallbackRunner(config, model, backend, sampler)
         else:
             blocks = self._blocks(config.limits.max_batch_total_tokens)
-            place = Rank(backend, self._exchange(memory), config.limits, blocks, config.settings.cpu_embedding)
+            place = Rank(backend, self._exchange, config.limits, blocks, config.settings.cpu_embedding)
             if pools:
                 self.runner = PoolingRunner(weights := Weights(model, backend), place, plan_cache(model.architecture))
                 self._log_held(weights, model, "model")
@@ -64,6 +65,7 @@ class Shard:
                 f"{least:,} are needed; raise --cuda-memory-fraction, or lower --max-total-tokens or "
                 "--max-batch-total-tokens"
             )
+        self._exchange.check()
         groups = len(self._plan.groups) if self._plan else 1
         result = warm_up(
             self.runner, groups, config.encoder_decoder, bool(config.draft), isinstance(self.runner, PoolingRunner)
@@ -75,7 +77,7 @@ class Shard:
     def _blocks(self, tokens: int) -> int:
         return blocks_for(tokens) * (self._plan.blocks_per_position if self._plan else 1)
 
-    def _exchange(self, memory: SharedMemory | None) -> Exchange:
+    def _make_exchange(self, memory: SharedMemory | None) -> Exchange:
         settings = self._config.settings
         if settings.num_shard == 1:
             return Exchange(self.backend)

@@ -33,7 +33,7 @@ class Transformer:
         """`vocab_size` is the served model's. One that `keeps_hidden` can have a `DraftHead`."""
         model, exchange = weights.architecture, rank.exchange
         self.vocab_size, self.cache_groups = model.vocab_size, len(cache.groups)
-        self.images = images
+        self.images, self.recurrent = images, rank.limits.state_slots > 0
         hidden, vocabulary = (
             split_features(size, exchange.ranks)[exchange.rank] for size in (model.hidden, model.vocab_size)
         )

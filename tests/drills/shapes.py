@@ -2,14 +2,22 @@
 
 import itertools
 import json
+from dataclasses import replace
 
 import torch
 import transformers
 from safetensors.torch import save_file
 
 import checkpoints
+from tokenloom_cli.loading import model
+from tokenloom_common.settings import Settings
 
-_LLAMA_3 = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
+_LLAMA_3 = {
+    "vocab_size": 128_256,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+}
 _TINY = {"vocab_size": 400, "num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 128}
 SHAPES = {
     "1B": _LLAMA_3
@@ -20,8 +28,10 @@ SHAPES = {
 }
 
 
-def config(shape):
-    return transformers.LlamaConfig(**SHAPES[shape], bos_token_id=checkpoints.BOS, eos_token_id=checkpoints.EOS)
+def config(shape, **changes):
+    return transformers.LlamaConfig(
+        **SHAPES[shape] | changes, bos_token_id=checkpoints.BOS, eos_token_id=checkpoints.EOS
+    )
 
 
 def sizes(shape):
@@ -32,14 +42,24 @@ def sizes(shape):
     return one.num_hidden_layers * layer, one.vocab_size * one.hidden_size
 
 
-def checkpoint(shape, work, dtype, device):
+def description(shape, work, dtype, device, **settings):
+    """Every layer reads the first one's tensors, so it is quick to make."""
+    folder, whole = checkpoint(shape, work, dtype, device, num_hidden_layers=1), config(shape).num_hidden_layers
+    one = model.load(folder, Settings(str(folder), **settings)).form
+    architecture = replace(one.architecture, layers=one.architecture.layers * whole)
+    first = {name[2:]: source for name, source in one.sources.items() if name.startswith("0.")}
+    sources = {f"{at}.{name}": source for at in range(whole) for name, source in first.items()}
+    return replace(one, architecture=architecture, sources=one.sources | sources)
+
+
+def checkpoint(shape, work, dtype, device, **changes):
     """Made once. It has many files, so that the server can hash them side by side."""
-    folder = work / shape
+    folder, own = work / "-".join([shape, *changes]), config(shape, **changes)
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(exist_ok=True)
     with torch.device("meta"):
-        parameters = list(transformers.LlamaForCausalLM(config(shape)).named_parameters())
+        parameters = list(transformers.LlamaForCausalLM(own).named_parameters())
     files = {}
     for at in range(0, len(parameters), 9):
         tensors = {
@@ -51,5 +71,5 @@ def checkpoint(shape, work, dtype, device):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     tokenizer = checkpoints.sentencepiece_tokenizer(config(shape).vocab_size)
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
-    config(shape).save_pretrained(folder)
+    own.save_pretrained(folder)
     return folder

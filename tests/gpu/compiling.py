@@ -1,9 +1,10 @@
-"""`python -m gpu.compiling CAPABILITY FOLDER [int4|int8] [adapters] [bfloat16]` compiles a model for an absent GPU.
+"""`python -m gpu.compiling CAPABILITY FOLDER [int4|int8] [adapters] [bfloat16] [brief]` compiles for an absent GPU.
 
 The model runs on torch's meta device, which holds no values, so a tensor that was left on the host shows too. It prints
-a line of JSON for each binary.
+a line of JSON for each binary. If `brief`, products have only their thinnest and their largest tiles.
 """
 
+import contextlib
 import json
 import sys
 from dataclasses import replace
@@ -15,12 +16,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from gpu.interpreter.shortcuts import skip_checks
 from operations import transformer
 from tokenloom_cli.loading import model
 from tokenloom_common.config import Limits
 from tokenloom_common.decoding import GREEDY
 from tokenloom_common.settings import Dtype, Quantize, Settings
 from tokenloom_server.backends.interface import Draw, Span
+from tokenloom_server.backends.triton import tuning
 from tokenloom_server.backends.triton.backend import TritonBackend
 from tokenloom_server.backends.triton.device import Device
 
@@ -42,22 +45,31 @@ def compile_launches(capability):
 
     triton.JITFunction.run = compile
     torch.Tensor.equal = lambda *_: True  # So every tile is allowed.
+    skip_checks()  # They need values.
     return binaries
+
+
+def absent_gpu(capability):
+    device = Device(torch.device("meta"), 132, SHARED_MEMORY[capability], capability)
+    device.spare_bytes, device.compiling = lambda _: 1 << 40, contextlib.nullcontext
+    return device
 
 
 def main(capability, folder, options):
     binaries = compile_launches(capability)
+    if "brief" in options:
+        tuning.CLASSES = tuning.CLASSES[0], tuning.CLASSES[-1]
+        tuning.Variant.classes = [(1, 16), (4096, 4096)]
     quantize = next((Quantize(option) for option in options if option.startswith("int")), None)
     loaded = model.load(
         folder, Settings(str(folder), quantize=quantize, dtype=Dtype("bfloat16" if "bfloat16" in options else "auto"))
     )
     limits, dtype = Limits(599, 600, 4096, 4096, 64, 599, 599, 2), getattr(torch, loaded.dtype)
-    device = Device(torch.device("meta"), 132, SHARED_MEMORY[capability])
-    device.spare_bytes = lambda _: 1 << 40
     capped = replace(loaded.form, architecture=replace(loaded.form.architecture, logit_cap=30))  # For every kernel.
     groups = len(loaded.footprint.cache_groups)
-    backend = TritonBackend(device, dtype, limits, 4800, "adapters" in options, groups, graph_rows=[1, 32])
+    backend = TritonBackend(absent_gpu(capability), dtype, limits, 4800, "adapters" in options, groups, 1, [1, 32])
     served, _ = transformer(capped, backend, limits)
+    backend.finish_loading()
     backend.start(40)
     draw = Draw(GREEDY, 0, np.zeros(1, np.int32), 1, [], None)
     backend.sample(served.logits([0]), [draw])
@@ -70,7 +82,8 @@ def main(capability, folder, options):
     assert len(binaries) == warm, "a request would wait for the compiler"
     for binary in binaries.values():
         facts = {"name": binary.name, "shared": binary.metadata.shared, "elf": binary.asm["cubin"][:4] == b"\x7fELF"}
-        print(json.dumps(facts | {word: word in binary.asm["ptx"] for word in ("wgmma", "mma.sync", "cp.async")}))
+        facts |= {word: word in binary.asm["ptx"] for word in ("wgmma", "mma.sync", "cp.async")}
+        print(json.dumps(facts))
 
 
 if __name__ == "__main__":

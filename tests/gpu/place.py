@@ -5,18 +5,21 @@ from pathlib import Path
 
 import torch
 
-from gpu.interpreter import fixed_order
+from gpu.interpreter import shortcuts
 from tokenloom_common.config import Limits
+from tokenloom_server.backends.triton import checks
 from tokenloom_server.backends.triton.backend import TritonBackend
 from tokenloom_server.backends.triton.device import Cuda, Device
 
 ON_GPU = os.environ.get("TRITON_INTERPRET") != "1"
 if ON_GPU and not torch.cuda.is_available():
-    raise RuntimeError("there is no GPU; make kernel-check runs these tests without one")
+    raise SystemExit("torch sees no GPU. Without one, run make kernel-check, or give make gpu-check ARGS=--rehearse")
+CHECKS = {name: getattr(checks, name) for name in ("check_kernels", "check_graphs", "check_sampler")}
 if not ON_GPU:
-    fixed_order.install()
+    shortcuts.install()
+    shortcuts.skip_checks()
     # The servers that the tests start inherit this.
-    paths = str(Path(fixed_order.__file__).parent), os.environ.get("PYTHONPATH")
+    paths = str(Path(shortcuts.__file__).parent), os.environ.get("PYTHONPATH")
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 # The interpreter's products are wrong in bfloat16.

@@ -28,12 +28,15 @@ LATENT = {"num_key_value_heads": 2, "num_attention_heads": 2, "first_k_dense_rep
 LATENT |= {"moe_intermediate_size": 64, "q_lora_rank": 64, "head_dim": 64}
 
 
-def compiled(capability, folder, *options):
-    command = [sys.executable, "-m", "gpu.compiling", str(capability), folder, *options]
-    env = os.environ | {"TRITON_INTERPRET": "0"}
-    result = subprocess.run(command, capture_output=True, text=True, env=env, cwd=Path(__file__).parents[1])
+def printed(*command):
+    options = {"env": os.environ | {"TRITON_INTERPRET": "0"}, "cwd": Path(__file__).parents[1]}
+    result = subprocess.run([sys.executable, "-m", *command], capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr[-6000:]
-    binaries = [json.loads(line) for line in result.stdout.splitlines()]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+def compiled(capability, folder, *options):
+    binaries = printed("gpu.compiling", str(capability), folder, *options)
     assert all(one["elf"] and one["shared"] <= SHARED_MEMORY[capability] for one in binaries), binaries
     return binaries
 
@@ -42,12 +45,22 @@ def compiled(capability, folder, *options):
 def test_every_kernel_compiles_and_multiplies_on_tensor_cores_while_it_loads(capability, tmp_path):
     model = checkpoints.random_model("qwen3_next", REAL, **HYBRID)
     folder = checkpoints.save(model.bfloat16(), tmp_path)
-    binaries = compiled(capability, folder)
+    binaries = compiled(capability, folder, "brief")
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    public = set(re.findall(r"@triton.jit.*\ndef ([a-z]\w+)", source)) - {"activate", "tanh"}
+    public = set(re.findall(r"@triton.jit.*\ndef ([a-z]\w+)", source)) - {"activate", "tanh", "follow", "prefetch"}
     assert {one["name"] for one in binaries} == public
     multiplying = [one for one in binaries if one["name"] in ("product", "product_by_runs", "attend")]
-    assert all(one["wgmma" if capability == 90 else "mma.sync"] and one["cp.async"] for one in multiplying), multiplying
+    assert all((one["wgmma"] or one["mma.sync"]) and one["cp.async"] for one in multiplying), multiplying
+    # Only a product's narrowest tiles are too small for Hopper's own instruction.
+    assert all(one["wgmma"] == (capability == 90) for one in multiplying if one["name"] != "product"), multiplying
+
+
+@pytest.mark.parametrize("weights", ["bfloat16", extended("int4")])
+def test_an_8b_models_kernels_fill_an_h100_and_neither_spill_nor_stall(weights):
+    (found,) = printed("gpu.large_model", weights)
+    assert {one["name"] for one in found["binaries"]} == {"product", "write_cache", "attend"}
+    assert [one for one in found["binaries"] if one["spilled"] or one["serialized"]] == []
+    assert found["fewest_programs"] >= 128
 
 
 @pytest.mark.parametrize("capability", [extended(80), extended(86), extended(90)])

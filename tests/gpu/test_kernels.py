@@ -4,8 +4,10 @@ import math
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from loguru import logger
 
 from gpu.place import DTYPES, HALF, ON_GPU, backend
 from operations import FORMATS, REFERENCE, buffer, coded, codes, distance_bias, head_norm, linear, mixture, rows_of
@@ -13,8 +15,10 @@ from tokenloom_common.cache import BLOCK_TOKENS
 from tokenloom_model.checkpoints.codes import GROUP
 from tokenloom_server.backends.interface import Attention, Norm, Router, Span
 from tokenloom_server.backends.quantized import Quantized
-from tokenloom_server.backends.triton import tiles
-from tokenloom_server.backends.triton.products import Products
+from tokenloom_server.backends.triton import tiles, tuning
+from tokenloom_server.backends.triton.attention_tiles import Reader
+from tokenloom_server.backends.triton.kernels.attention import FIRST_ROW, SHARER
+from tokenloom_server.backends.triton.products import Product, Products
 
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
@@ -48,10 +52,10 @@ def test_linear_matches_torch(activation, gated):
 def test_every_tile_matches_torch(dtype):
     one, x, weight = backend(dtype), exactly(dtype, 600, 300), exactly(dtype, 2 * 70, 300, scale=0.1)
     right = linear(REFERENCE, x, weight, gated=True, activation="silu")
-    for tile in tiles.PLAIN, *tiles.candidates(dtype):
+    for tile in tiles.candidates(dtype):
         rows, out = min(len(x), 9 * tile.rows + 1), buffer(one, torch.zeros_like(right), torch.float32)
         matrix = one.matrix(weight.to(dtype), gated=True)
-        one.products.multiply(buffer(one, x, dtype), matrix, out, "silu", False, tile, rows, None)
+        one.products.multiply(Product(buffer(one, x, dtype), matrix, out, "silu"), tile, rows)
         torch.testing.assert_close(out[:rows].cpu(), right[:rows], atol=2e-4, rtol=1e-5)
         assert not out[rows:].any()
 
@@ -65,20 +69,38 @@ def test_a_linear_output_has_the_same_bits_in_any_batch_and_split(dtype):
         assert linear(backend(dtype), x[part], weight[columns], activation="silu").equal(whole[part, columns])
 
 
-def test_a_tile_that_gives_other_bits_is_never_used(monkeypatch):
-    multiply, used = Products.multiply, []
+def test_the_fastest_tile_is_used_and_a_later_start_times_nothing(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tuning, "_LEAST_TIMED", 0)
+    timed = []
 
-    def erring(self, x, matrix, out, activation, add, tile, rows, adapters):
+    def chosen():
+        one = backend(HALF)
+        one._device.name, one._device.processors = "a card", 1
+        one._device.seconds = lambda work: timed.append(tile := work.args[0]) or abs(tile.columns - 32)
+        linear(one, torch.randn(2, 32), torch.randn(8, 32))
+        (variant,) = one.tuner.variants.values()
+        return variant.tile(2).columns, len(timed)
+
+    assert [chosen(), chosen()] == [(32, 3), (32, 3)]
+
+
+def test_a_tile_that_gives_other_bits_is_logged_and_never_used(monkeypatch):
+    multiply, used, lines = Products.multiply, [], []
+
+    def erring(self, one, tile, rows, adapters=None):
         used.append(tile)
-        multiply(self, x, matrix, out, activation, add, tile, rows, adapters)
-        if tile == tiles.THIN:
-            out[0, 3] = out[0, 3].nextafter(out[0, 3] + 1)
+        multiply(self, one, tile, rows, adapters)
+        if tile.rows == tiles.THIN.rows:
+            one.out[0, 3] = one.out[0, 3].nextafter(one.out[0, 3] + 1)
 
-    x, weight = torch.randn(2, 32), torch.randn(8, 32)
     monkeypatch.setattr(Products, "multiply", erring)
-    linear(backend(HALF), x, weight)
-    assert (tiles.THIN in used, used[-1]) == (True, tiles.PLAIN)
-    assert tiles.choose(tiles.candidates(HALF), 2, 8, processors=2) == tiles.THIN
+    sink = logger.add(lines.append, level="WARNING")
+    linear(backend(HALF), torch.randn(2, 32), torch.randn(8, 32))
+    logger.remove(sink)
+    assert used[-1].rows > tiles.THIN.rows
+    assert len(lines) == 3, "each of the thin tiles is tried"
+    assert "32 inputs and 8 outputs gives other bits in tiles of" in lines[0]
 
 
 @pytest.mark.parametrize("gated", [False, True])
@@ -210,13 +232,21 @@ def attend(one, qkv, shape, chunks, **options):
 
 
 def assert_attention(dtype, shape, length=1060, **options):
-    """Far enough in for three stretches. A long chunk has one program for each tile, and a short one several."""
+    """Far enough in for three stretches. A long step has wide tiles, and a short chunk has several programs."""
     qkv, edge = torch.randn(length, (shape[0] + 2 * shape[1]) * shape[2]), length - 36
     chunks = [range(3), range(edge - 20, edge + 30)]
-    whole = attend(backend(dtype), qkv, shape, chunks, **options)
+    wide = backend(dtype)
+    wide._batch.wide_rows = 0
+    whole = attend(wide, qkv, shape, chunks, **options)
     right = attend(REFERENCE, qkv, shape, chunks, **options)
     torch.testing.assert_close(whole, right, atol=max(4 * torch.finfo(dtype).eps, 1e-5), rtol=0)
-    few = attend(backend(dtype), qkv, shape, [range(edge - 3, edge + 2), range(edge + 7, edge + 8)], **options)
+    few = attend(
+        backend(dtype),
+        qkv,
+        shape,
+        [range(edge - 20 if ON_GPU else edge - 3, edge + 2), range(edge + 7, edge + 8)],
+        **options,
+    )
     assert all(values.equal(whole[row]) for row, values in few.items())
 
 
@@ -243,6 +273,16 @@ def test_attention_matches_torch_and_keeps_its_bits_in_any_chunks(dtype, shape, 
 )
 def test_attentions_options(options):
     assert_attention(HALF, (3, 2, 22, 3, 2), length=548, **options)
+
+
+def test_a_long_context_is_shared_among_programs_in_a_step_of_any_size():
+    spans = np.array([[row, 1, 30_000 if row == 7 else 100, 0, 0] for row in range(200)], np.int32).T
+    reader = Reader(0, 4, 1 << 30, 64, 128, 16, spare_entries=33, places=64)
+    entries = reader.entries(spans, wide=False)
+    long = entries[entries[:, FIRST_ROW] == 7]
+    assert sorted(long[:, SHARER]) == list(range(8))
+    assert len(entries) == 207 <= reader.most_entries(200)
+    assert len(reader._replace(places=58).entries(spans, wide=False)) == 200, "its stretches would not fit"
 
 
 def test_a_head_has_the_same_bits_on_any_rank():
@@ -273,6 +313,20 @@ def test_experts_match_torch_and_a_non_finite_row_stays_alone(normalize):
         whole, mixture(REFERENCE, x, logits, weights, normalize), equal_nan=True, atol=5e-5, rtol=0
     )
     assert mixture(backend(HALF), x[67:68], logits[67:68], weights, normalize).equal(whole[67:68])
+
+
+def test_experts_do_without_a_tile_that_gives_other_bits(monkeypatch):
+    multiply, one = Products.multiply, backend(HALF)
+
+    def erring(self, product, tile, *rest):
+        multiply(self, product, tile, *rest)
+        product.out.add_(tile == tiles.THIN)
+
+    monkeypatch.setattr(Products, "multiply", erring)
+    mixture(one, torch.randn(2, 32), torch.randn(2, 3), torch.randn(3, 8, 32), True)
+    before = one.products.run_rows(1, Router(3, 3, True))
+    one.tuner.tune()
+    assert (before, one.products.run_rows(1, Router(3, 3, True))) == (tiles.THIN.rows, tiles.PLAIN.rows)
 
 
 def test_experts_may_each_be_quantized_in_their_own_way():

@@ -19,6 +19,7 @@ from tokenloom_common.decoding import Decoding
 from tokenloom_common.settings import Settings
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_server.backends.interface import Span
+from tokenloom_server.backends.triton.device import Device
 from tokenloom_server.exchange import CollectiveExchange, Exchange
 from tokenloom_server.runner import StepRunner
 from tokenloom_server.sampler import Sampler
@@ -74,6 +75,25 @@ def test_logits_have_the_same_bits_on_1_and_3_ranks(family, options, tmp_path):
     (whole,) = logits(folder, 1)
     assert whole.isfinite().all()
     assert [one.equal(whole) for one in logits(folder, 3)] == [True] * 3
+
+
+def test_a_decoding_layer_has_seven_launches_unless_one_span_sees_anothers_row(tmp_path, monkeypatch):
+    folder = checkpoints.save(checkpoints.random_model("llama", SIZES | {"num_hidden_layers": 2}), tmp_path)
+    (served, _), launch, names = load(folder, one := backend(HALF), Exchange(one)), Device.launch, []
+    monkeypatch.setattr(Device, "launch", lambda *a, **k: names.append(a[1].fn.__name__) or launch(*a, **k))
+
+    def run(*spans):
+        names.clear()
+        served.forward([PROMPT[span.start + at] for span in spans for at in range(span.length)], spans, len(spans))
+        first_layer = names[1 : [at for at, name in enumerate(names) if name == "norm"][2]]
+        return first_layer, served.logits([0])[0].clone()
+
+    run(Span(0, 15, [[0]]))
+    launches, sharing = run(Span(16, 1, [[0, 1]]), Span(15, 1, [[0]]))
+    assert len(launches) == 8
+    launches, alone = run(Span(16, 1, [[0, 2]]))
+    assert launches == ["norm", "product", "attend", "product", "norm", "product", "product"]
+    assert alone.equal(sharing)
 
 
 ONE_OF_EACH = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
 from gpu.place import ON_GPU, backend
 from operations import REFERENCE, buffer
@@ -56,6 +57,20 @@ def test_it_draws_what_the_reference_draws_and_a_row_has_the_same_bits_alone():
     drawn = sample(logits, draws)
     torch.testing.assert_close(drawn, REFERENCE.sample(logits, draws), atol=1e-5, rtol=0)
     assert [sample(logits[row], [draws[row]])[0] for row in (5, -1)] == [drawn[5], drawn[-1]]
+
+
+@pytest.mark.skipif(ON_GPU, reason="it counts the interpreter's loads")
+def test_top_k_with_top_p_takes_eight_passes_over_the_logits(monkeypatch):
+    one, loads, load = backend(torch.float16), [], InterpreterBuilder.create_masked_load
+    logits = buffer(one, LOGITS[None], torch.float32)
+
+    def counting(self, pointers, *rest):
+        loads.append(pointers.data.size > 1 and pointers.data.min() == logits.data_ptr())
+        return load(self, pointers, *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", counting)
+    list(one.sample(logits, [draw(temperature=1, top_k=30, top_p=0.8)]))
+    assert sum(loads) == 8
 
 
 def test_its_noise_is_the_references():

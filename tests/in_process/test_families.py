@@ -31,8 +31,7 @@ def test_every_family_has_a_case():
 @pytest.mark.parametrize("family", sorted(ALIKE))
 def test_a_family_like_another_is_accurate(family, tmp_path):
     model = checkpoints.random_model(family, **OPTIONS[family])
-    # In Kimi's original format, transformers would give the text model's layers the name of the tower's.
-    with Embedded(checkpoints.save(model, tmp_path, save_original_format=family != "kimi_k25")) as server:
+    with Embedded(checkpoints.save(model, tmp_path)) as server:
         assert_accurate(server, model)
 
 

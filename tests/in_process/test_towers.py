@@ -8,7 +8,7 @@ import checkpoints
 import vision
 from comparing import assert_same
 from embedded import Embedded, serving
-from servers import PATIENCE, SMOL_VLM, request
+from servers import PATIENCE, SMOL_VLM, extended, request
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_model.families.towers import TOWERS
 from vision import asking, picture, shape
@@ -79,19 +79,20 @@ def test_experts_may_be_stacked_as_they_are_published(tmp_path):
         assert_accurate(server, *oracle)
 
 
-def test_a_real_model_gives_the_text_of_transformers():
-    """The first image is cut into tiles. Its own sizes would take nine for each image, and minutes."""
+@pytest.mark.parametrize("tiled", [False, extended(True)])
+def test_a_real_model_gives_the_text_of_transformers(tiled):
+    """Its own sizes would take nine tiles for each image, and minutes."""
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOL_VLM, dtype=torch.float32)
     first, second = shape("red", True), shape("blue", False)
-    cases = (1024, 320, (first, "What is in this image?")), (512, 64, (first, second, "What colours do you see?"))
-    for longest, tokens, parts in cases:
-        processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM, size={"longest_edge": longest})
-        inputs = vision.inputs_of(processor, *parts)
-        right = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
-        with Embedded(SMOL_VLM, "--dtype", "float32", "--max-image-tokens", tokens) as server:
-            response = server.generate(asking(*parts), max_new_tokens=12)
-        assert (list(response.choices[0].token_ids), response.details.prompt_tokens) == (
-            right.tolist(),
-            inputs["input_ids"].shape[1],
-        )
-        assert "red" in response.text.lower()
+    longest, tokens = (1024, 320) if tiled else (512, 64)
+    parts = (first, "What is in this image?") if tiled else (first, second, "What colours do you see?")
+    processor = transformers.AutoProcessor.from_pretrained(SMOL_VLM, size={"longest_edge": longest})
+    inputs = vision.inputs_of(processor, *parts)
+    right = model.generate(**inputs, max_new_tokens=12, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    with Embedded(SMOL_VLM, "--dtype", "float32", "--max-image-tokens", tokens) as server:
+        response = server.generate(asking(*parts), max_new_tokens=12)
+    assert (list(response.choices[0].token_ids), response.details.prompt_tokens) == (
+        right.tolist(),
+        inputs["input_ids"].shape[1],
+    )
+    assert "red" in response.text.lower()

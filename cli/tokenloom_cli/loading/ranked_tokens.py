@@ -51,8 +51,8 @@ def _kimi(path: Path, named: dict[str, Any]) -> Tokenizer:
 
     ranks = {base64.b64decode(token): int(rank) for token, rank in map(bytes.split, path.read_bytes().splitlines())}
     converter = TikTokenConverter(pattern=KIMI_PATTERN)
-    converter.load_tiktoken_bpe = lambda _: ranks  # type: ignore[assignment]  # Its own caches files by their path.
-    tokenizer = converter.converted()
+    converter.load_tiktoken_bpe = lambda _: ranks  # Its own caches files by their path.
+    tokenizer: Tokenizer = converter.converted()
     # The settings name only some of the ids after the ranks, and an added token takes the next free id.
     for id in range(len(ranks), max([len(ranks) + _KIMI_RESERVED, *(int(one) + 1 for one in named)])):
         token = named.get(str(id), {"content": f"<|reserved_token_{id}|>"})

@@ -31,8 +31,8 @@ class Devices:
     kind: Device = Device.cpu
     count: int = 0
     cards: tuple[Card, ...] = ()  # Those that the shards will take.
-    torch: str = ""  # A version, as is the next.
-    triton: str = ""
+    torch: str = ""  # Its version.
+    triton: str = ""  # Its version, and its assemblers'.
     built: bool = True  # Whether this torch is built for them.
 
     @property

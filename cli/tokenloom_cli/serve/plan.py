@@ -19,7 +19,7 @@ from tokenloom_common.config import Adapter, Deployment
 from tokenloom_common.errors import FatalError
 from tokenloom_common.settings import Backend, Device, Dtype, KernelPath, Settings
 from tokenloom_server.backends.cpu.kernel_paths import deviation, supported_paths
-from tokenloom_server.config import NUMERICS_VERSION, Fallback, ShardConfig
+from tokenloom_server.config import NUMERICS_VERSION, TRITON_NUMERICS_VERSION, Fallback, ShardConfig
 
 # These say how a config was saved, and nothing about the model.
 _BOOKKEEPING = "_name_or_path", "transformers_version"
@@ -164,7 +164,8 @@ def _arithmetic(hardware: devices.Hardware, dtype: Dtype) -> tuple[str, ...]:
     if hardware.backend is Backend.native:  # Every path gives the same bits, unless the processor strays.
         return Backend.native, deviation(hardware.kernel_path) if dtype is Dtype.bfloat16 else ""
     # Triton compiles the kernels on the spot, so its version is part of the build.
-    return hardware.backend, hardware.devices.kind, hardware.kernel_path, hardware.devices.triton, platform.machine()
+    build = hardware.devices.triton, str(TRITON_NUMERICS_VERSION), platform.machine()
+    return hardware.backend, hardware.devices.kind, hardware.kernel_path, *build
 
 
 def _narrow(loaded: Model, kernel_path: str) -> bool:

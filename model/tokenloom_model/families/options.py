@@ -54,7 +54,8 @@ def interleaved_qkv(name: str, head_dim: int) -> dict[str, Source]:
 
 
 def require(config: Any, option: str, value: object) -> None:
-    if getattr(config, option) != value:
+    """A version of transformers that lacks the option always computes with this value."""
+    if getattr(config, option, value) != value:
         raise unsupported(option, getattr(config, option))
 
 

@@ -133,7 +133,7 @@ class Draw(NamedTuple):
 
     sampling: Sampling
     noise_key: int
-    history: NDArray[np.int32]  # The prompt and then the output.
+    history: NDArray[np.int32]  # The prompt and then the output. Without a penalty it may be empty.
     prompt_length: int
     banned: list[int]
     top_logprobs: int | None  # None: no logprobs are needed.
@@ -202,7 +202,7 @@ class Program(Protocol):
     def merge(self, x: Tensor, routing: Routing, out: Tensor, add: bool) -> None:
         """out = the weighted sum of each row's slots, or out += that."""
 
-    def call(self, function: Callable[[int], None]) -> None:
+    def call(self, function: Callable[[int], object]) -> None:
         """Call back with the number of rows."""
 
     def run(self, ids: list[int], spans: Sequence[Span] = ()) -> None:
@@ -258,7 +258,7 @@ class Backend(Protocol):
         """For one span of up to so many rows, which is no part of a step, and has a cache of its own from `zeros`."""
 
     def finish_loading(self) -> None:
-        """Gives back what only loading needed."""
+        """Does what waited for all the programs, and gives back what only loading needed."""
 
     def start(self, blocks: int) -> int:
         """Returns how many blocks the caches have: so many, unless the device has room only for fewer."""

@@ -71,13 +71,9 @@ class TowerRecorder(Recorder):
     def clipped_linear(self, x: Tensor, module: str, rows: Rows, out: Tensor) -> None:
         least_in, most_in, least_out, most_out = self.tower.clips[module]
         clipped = self.buffer("clipped", x.shape[1], operand=True)
-        self.ops.call(lambda count: _ignore(clipped[:count].copy_(x[:count]).clamp_(least_in, most_in)))
+        self.ops.call(lambda count: clipped[:count].copy_(x[:count]).clamp_(least_in, most_in))
         self.ops.linear(clipped, self.weights.matrix({module: rows}), out)
-        self.ops.call(lambda count: _ignore(out[:count].clamp_(least_out, most_out)))
-
-
-def _ignore(_: Tensor) -> None:
-    pass
+        self.ops.call(lambda count: out[:count].clamp_(least_out, most_out))
 
 
 class TowerAttention(AttentionLayers):

@@ -1,8 +1,11 @@
-"""On a server's PYTHONPATH, this makes its shards multiply as the tests' own process does."""
+"""On a server's PYTHONPATH, this gives its shards the shortcuts that the tests' own process has."""
 
+import os
 import sys
 
 if "tokenloom_server.main" in sys.orig_argv:
-    import fixed_order
+    import shortcuts
 
-    fixed_order.install()
+    shortcuts.install()
+    if "CHECK_AT_START" not in os.environ:
+        shortcuts.skip_checks()

@@ -99,7 +99,7 @@ class NativeProgram:
         """Wait until every rank that shares `memory`, zeroed at first, is here."""
         self._record("barrier", memory, ranks, timeout)
 
-    def call(self, function: Callable[[int], None]) -> None:
+    def call(self, function: Callable[[int], object]) -> None:
         self._record("call", function)
 
     def run(self, ids: list[int], spans: Sequence[Span] = ()) -> None:

@@ -123,7 +123,7 @@ class TorchProgram:
 
         self._assign(out, merged, add)
 
-    def call(self, function: Callable[[int], None]) -> None:
+    def call(self, function: Callable[[int], object]) -> None:
         self._operations.append(lambda batch: function(batch.rows))
 
     def run(self, ids: list[int], spans: Sequence[Span] = ()) -> None:

@@ -1,23 +1,27 @@
 """The backend's face, and its memory."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
+from loguru import logger
 from torch import Tensor
 
 from tokenloom_common.cache import BLOCK_TOKENS, blocks_for
 from tokenloom_common.config import Limits, most_sequences
 from tokenloom_server.backends.interface import Draw, Drawn, Score
 from tokenloom_server.backends.quantized import Quantized
+from tokenloom_server.backends.triton import checks
 from tokenloom_server.backends.triton.attention import Attentions
 from tokenloom_server.backends.triton.batch import Batch
 from tokenloom_server.backends.triton.device import Device
 from tokenloom_server.backends.triton.matrix import Matrix
 from tokenloom_server.backends.triton.products import Products
-from tokenloom_server.backends.triton.program import TritonProgram
+from tokenloom_server.backends.triton.program import Launchers, TritonProgram
 from tokenloom_server.backends.triton.rounding import quantize
 from tokenloom_server.backends.triton.sampling import GpuSampler
+from tokenloom_server.backends.triton.tuning import Tuner
 
 _SPARE_BLOCKS = 4  # A decoder's first tokens are no part of the total, and two tables each round up.
 
@@ -44,11 +48,16 @@ class TritonBackend:
         self._adapters, self._memory_fraction, self._graph_rows = adapters, memory_fraction, graph_rows
         blocks = limits.max_total_tokens // BLOCK_TOKENS + _SPARE_BLOCKS
         self.products = Products(device, dtype, rows, adapters)
-        self._attentions = Attentions(device, blocks * BLOCK_TOKENS)
+        self.tuner = Tuner(device, dtype, self.products)
+        attentions = Attentions(device, blocks * BLOCK_TOKENS)
+        self._launchers = Launchers(device, self.products, self.tuner, attentions, self.latest)
+        self._cache_groups, self._positions = cache_groups, limits.max_total_tokens
         self._batch = Batch(device, rows, cache_groups, sequences * blocks * cache_groups, self.products.places)
         self._sampler = GpuSampler(device, self.latest, self.logit_rows)
         self._caches: list[Tensor] = []
         self._programs: list[TritonProgram] = []
+        self._side_programs: list[TritonProgram] = []
+        self._vocabularies: set[int] = set()  # The sizes for which the sampler is checked.
         self._side_batches: dict[int, Batch] = {}
 
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
@@ -79,7 +88,7 @@ class TritonBackend:
         return self._caches[-1]
 
     def program(self) -> TritonProgram:
-        self._programs.append(TritonProgram(self._device, self._batch, self.products, self._attentions, self.latest))
+        self._programs.append(TritonProgram(self._launchers, self._batch))
         return self._programs[-1]
 
     def side_program(self, rows: int) -> TritonProgram:
@@ -87,25 +96,38 @@ class TritonBackend:
         if rows not in self._side_batches:
             self._side_batches[rows] = Batch(self._device, rows, 1, blocks_for(rows), {})
             self._side_batches[rows].blocks = blocks_for(rows)
-        return TritonProgram(self._device, self._side_batches[rows], self.products, self._attentions, self.latest)
+        self._side_programs.append(TritonProgram(self._launchers, self._side_batches[rows]))
+        return self._side_programs[-1]
 
     def fence(self) -> Callable[[], object]:
         return self._device.download(self.latest[:1])
 
     def sample(self, logits: Tensor, draws: list[Draw | Score]) -> Iterator[Drawn | None]:
+        if logits.shape[1] not in self._vocabularies:  # The start's warm-up comes here first.
+            self._vocabularies.add(logits.shape[1])
+            checks.check_sampler(self._sampler.start, logits)
         return self._sampler.start(logits, draws)
 
     def finish_loading(self) -> None:
-        pass
+        programs, start = [*self._programs, *self._side_programs], time.monotonic()
+        with self._device.compiling():
+            self.tuner.compile()
+            for program in programs:
+                program.compile()
+        self.tuner.tune()
+        count = checks.check_kernels(self._launchers, self.dtype, (call for one in programs for call in one.calls))
+        if count:
+            logger.info(f"Prepared and checked {count} variants of the kernels in {time.monotonic() - start:.1f} s")
 
     def start(self, blocks: int) -> int:
-        for program in self._programs:  # Compiles and loads the kernels, and has NCCL take its buffers.
+        for program in self._programs:  # Has NCCL take its buffers.
             program.rehearse(1, self._adapters)
         block_bytes = sum(cache.shape[1:].numel() for cache in self._caches) * self.dtype.itemsize
         blocks = min(blocks, max(0, self._device.spare_bytes(self._memory_fraction) // max(1, block_bytes)))
-        if blocks:
+        if blocks >= self._cache_groups:
             self.make_pool(blocks)
             self.capture(self._graph_rows)
+            checks.check_graphs(self._programs, self._cache_groups, self._positions)
         return blocks
 
     def make_pool(self, blocks: int) -> None:
@@ -115,4 +137,4 @@ class TritonBackend:
 
     def capture(self, sizes: Sequence[int]) -> None:
         for program in self._programs:
-            program.capture(sizes, self._adapters)
+            program.capture(sizes)

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tokenloom_model.checkpoints.codes import GROUP
+from tokenloom_model.checkpoints.codes import GROUP, Format
 from tokenloom_server.backends.quantized import Quantized
 from tokenloom_server.backends.triton.kernels.product import FLOAT8_SHRINKAGE
 
@@ -19,7 +19,7 @@ class Coding(NamedTuple):
     bits: int = 0  # 0 is not quantized.
     span: int = GROUP
     zero: int = 0
-    offsets: str | None = None
+    offsets: Literal["zeros", "minimums"] | None = None
     table: int = 0  # A byte for each level, lowest first.
     float8: bool = False
 
@@ -88,6 +88,23 @@ class Matrix:
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
         return self.values, self.scales, self.offsets, self.order, self.bias
+
+    def unpacked(self, outputs: Tensor) -> Tensor:
+        """These rows of its weight, in the packed order, on the host and in fp32."""
+        values, scales, offsets = (
+            None if one is None else one[outputs.to(one.device)].cpu()
+            for one in (self.values, self.scales, self.offsets)
+        )
+        assert values is not None
+        if scales is None:
+            return values[:, : self.inputs].float()
+        bits, span, zero, kind_of_offsets, table, float8 = self.kind.coding
+        levels = tuple(table.to_bytes(16, "little")) if table else ()
+        format = Format(bits, span, zero=zero, offsets=kind_of_offsets, table=levels, float8=float8)
+        codes = torch.stack([values & 15, values >> 4], 2).flatten(1) if bits == 4 else values
+        scales = scales.float() / (FLOAT8_SHRINKAGE.value if float8 else 1)
+        order = None if self.order is None else self.order.cpu()
+        return Quantized(format, self.inputs, codes, scales, offsets, order=order).values()
 
     def descriptor(self) -> Tensor:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in self.tensors]

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tokenloom_server.backends.triton.kernels.overlap import follow
 from tokenloom_server.backends.triton.kernels.product import RUN
 
 _LOWEST = tl.constexpr(-1e30)  # NaN ranks as this.
@@ -34,8 +35,11 @@ def choose(
     GROUPS: tl.constexpr,
     ACTIVE_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A row that is not finite still gets real experts, with weights of NaN."""
+    if OVERLAP:
+        follow()
     row, experts = tl.program_id(0), tl.arange(0, BLOCK)
     eligible = experts < COUNT
     values = tl.load(logits + row * logits_stride + experts, eligible, -float("inf"))
@@ -64,21 +68,24 @@ def choose(
     tl.store(weights + row * ACTIVE + ranks, shares, ranks < ACTIVE)
 
 
-@triton.jit(do_not_specialize=["choices"])
+@triton.jit(do_not_specialize=["choices", "run_rows"])
 def sort(
     chosen: tl.tensor,
     choices: tl.tensor,
+    run_rows: tl.tensor,
     slots: tl.tensor,
     sources: tl.tensor,
     runs: tl.tensor,
     ACTIVE: tl.constexpr,
-    ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """One program for each expert finds its choices' `slots`, each slot's row in `sources`, and its `runs` of ROWS.
+    """One program for each expert finds its choices' `slots`, each slot's row in `sources`, and its `runs` of rows.
 
-    The experts together fill `choices // ROWS` runs and one more each, some of them empty.
+    The experts together fill `choices // run_rows` runs and one more each, some of them empty.
     """
+    if OVERLAP:
+        follow()
     expert, first = tl.program_id(0), 0
     for start in range(0, choices, BLOCK):
         at = start + tl.arange(0, BLOCK)
@@ -91,10 +98,10 @@ def sort(
         tl.store(slots + at, slot, own)
         tl.store(sources + slot, at // ACTIVE, own)
         end += tl.sum(own.to(tl.int32))
-    for index in range(end // ROWS - first // ROWS + 1):
-        run = runs + (first // ROWS + expert + index) * RUN
-        tl.store(run, first + index * ROWS)
-        tl.store(run + 1, end)
+    for index in range(end // run_rows - first // run_rows + 1):
+        run = runs + (first // run_rows + expert + index) * RUN
+        tl.store(run, first + index * run_rows)
+        tl.store(run + 1, tl.minimum(end, first + (index + 1) * run_rows))
         tl.store(run + 2, expert)
 
 
@@ -110,7 +117,10 @@ def merge(
     ACTIVE: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    if OVERLAP:
+        follow()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     sums = tl.load(out + row * out_stride + columns, columns < width) if ADD else tl.full([BLOCK], 0, tl.float32)

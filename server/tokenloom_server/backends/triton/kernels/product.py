@@ -1,14 +1,15 @@
 """Matrix products.
 
-One program sums each output, in fp32, from the first input to the last: the depth is never split. The tile is computed
-transposed, as weights times rows. The tensor cores' long side then always goes to the weights, and a step of one row
-runs the same kind of instruction as a step of thousands.
+One program sums each output, in fp32, from the first input to the last: the depth is never split. A tile is computed as
+weights times rows, or if it is FLIPPED as rows times weights.
 """
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from tokenloom_model.checkpoints import codes as formats
+from tokenloom_server.backends.triton.kernels.overlap import follow, prefetch
 from tokenloom_server.backends.triton.kernels.rows import activate
 
 GROUP = tl.constexpr(formats.GROUP)
@@ -76,6 +77,16 @@ def _widened(
 
 
 @triton.jit
+def _product(weights: tl.tensor, activations: tl.tensor, sums: tl.tensor, FLIPPED: tl.constexpr) -> tl.tensor:
+    # The precision concerns only fp32.
+    if FLIPPED:
+        sums = tl.dot(activations, tl.trans(weights), sums, input_precision="tf32x3")
+    else:
+        sums = tl.dot(weights, tl.trans(activations), sums, input_precision="tf32x3")
+    return sums
+
+
+@triton.jit
 def _accumulate(
     sums: tl.tensor,
     x_rows: tl.tensor,
@@ -91,8 +102,9 @@ def _accumulate(
     CODING: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FLIPPED: tl.constexpr,
 ) -> tl.tensor:
-    """`sums` is [COLUMNS, rows]. A weight's rows are padded to its `width`, which is a whole number of groups."""
+    """A weight's rows are padded to its `width`, which is a whole number of groups."""
     columns = (first_column + tl.arange(0, COLUMNS)).to(tl.int64)[:, None]
     has_column = columns < outputs
     for start in range(0, width, DEPTH):
@@ -102,14 +114,14 @@ def _accumulate(
         else:
             places = tl.load(order + at, at < width, -1)
             has_place = places >= 0
-        activations = tl.load(x_rows[None, :] + places[:, None], has_row[None, :] & has_place[:, None], 0.0)
+        activations = tl.load(x_rows[:, None] + places[None, :], has_row[:, None] & has_place[None, :], 0.0)
         if scales is None:
             weights = tl.load(values + columns * width + at[None, :], has_column & (at[None, :] < width), 0.0)
         else:
             weights = _widened(values, scales, offsets, columns, has_column, width, start, CODING, COLUMNS, DEPTH).to(
                 activations.dtype
             )
-        sums = tl.dot(weights, activations, sums, input_precision="tf32x3")  # The precision concerns only fp32.
+        sums = _product(weights, activations, sums, FLIPPED)
     return sums
 
 
@@ -126,26 +138,30 @@ def _finish(
     ADD: tl.constexpr,
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
+    FLIPPED: tl.constexpr,
 ) -> None:
     """In a gated matrix, each gate comes just before the output that it scales."""
     columns = first_column + tl.arange(0, COLUMNS)
+    if not FLIPPED:
+        sums = tl.trans(sums)
     if bias is not None:
-        sums += tl.load(bias + columns, columns < outputs, 0.0)[:, None]
+        sums += tl.load(bias + columns, columns < outputs, 0.0)[None, :]
     if GATED:
-        gate, up = tl.split(tl.permute(tl.reshape(sums, [COLUMNS // 2, 2, ROWS]), [2, 0, 1]))
+        gate, up = tl.split(tl.reshape(sums, [ROWS, COLUMNS // 2, 2]))
         if ACTIVATION == "clamped_swiglu":
             up = tl.where(up > 7, 7.0, tl.where(up < -7, -7.0, up)) + 1
         result = activate(gate, ACTIVATION) * up
         places, count = first_column // COLUMNS * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2), outputs // 2
     else:
-        result, places, count = activate(tl.trans(sums), ACTIVATION), columns, outputs
+        result, places, count = activate(sums, ACTIVATION), columns, outputs
     targets, inside = out_rows[:, None] + places[None, :], has_row[:, None] & (places < count)[None, :]
-    if ADD:
-        result += tl.load(targets, inside)
-    tl.store(targets, result, inside)
+    if ADD:  # Each value gets one addition, so its bits are settled. Unlike a load, this does not wait.
+        tl.atomic_add(targets, result, inside, sem="relaxed")
+    else:
+        tl.store(targets, result, inside)
 
 
-@triton.jit(do_not_specialize=["row_count"])
+@triton.jit(do_not_specialize=["row_count", "ahead"])
 def product(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -164,6 +180,9 @@ def product(
     ups: tl.tensor,
     reduced: tl.tensor,
     reduced_stride: tl.tensor,
+    x_tiles: tl.tensor_descriptor,
+    weight_tiles: tl.tensor_descriptor,
+    ahead: tl.tensor,
     CODING: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -171,21 +190,36 @@ def product(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FLIPPED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (tiles of rows in a band, tiles of columns, bands). A band's rows stay in the L2 cache.
 
     `adapters` has each row's place among the descriptors `ups`, and `reduced` its product with that adapter's `down`.
+    With `x_tiles` and `weight_tiles`, whole tiles are loaded by the copy engine (TMA). While the kernel before is still
+    running, it fetches the first `ahead` bytes of each output's weights.
     """
     first_row = (tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)) * ROWS
+    rows, first_column = (first_row + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1) * COLUMNS
+    if OVERLAP:
+        if (first_row == 0) & (ahead > 0):
+            columns = tl.minimum(first_column + tl.arange(0, COLUMNS), outputs - 1).to(tl.int64)
+            prefetch(values + columns * (width * CODING.bits // 8 if CODING.bits else width), ahead)
+        gdc_wait()
     if first_row >= row_count:
         return
-    rows, first_column = (first_row + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(1) * COLUMNS
     has_row = rows < row_count
-    sums = tl.full([COLUMNS, ROWS], 0, tl.float32)
-    sums = _accumulate(
-        sums, x + rows * x_stride, has_row, inputs, values, scales, offsets, order, outputs, width, first_column,
-        CODING, COLUMNS, DEPTH,
-    )  # fmt: skip
+    sums = tl.full([ROWS, COLUMNS] if FLIPPED else [COLUMNS, ROWS], 0, tl.float32)
+    if x_tiles is None:
+        sums = _accumulate(
+            sums, x + rows * x_stride, has_row, inputs, values, scales, offsets, order, outputs, width, first_column,
+            CODING, COLUMNS, DEPTH, FLIPPED,
+        )  # fmt: skip
+    else:
+        for start in range(0, width, DEPTH):
+            sums = _product(weight_tiles.load([first_column, start]), x_tiles.load([first_row, start]), sums, FLIPPED)
+    if OVERLAP:  # Only now, or the next product's weights would compete with these.
+        gdc_launch_dependents()
     if adapters is not None:
         own = tl.load(adapters + rows, has_row, 0)
         adapter = tl.min(tl.where(own > 0, own, _NO_ADAPTER))
@@ -194,10 +228,23 @@ def product(
             rank = tl.multiple_of(tl.load(up + WIDTH).to(tl.int32), GROUP)
             sums = _accumulate(
                 sums, reduced + rows * reduced_stride, own == adapter, rank, _pointer(up, VALUES, x.dtype.element_ty),
-                None, None, None, outputs, rank, first_column, CODING, COLUMNS, GROUP,
+                None, None, None, outputs, rank, first_column, CODING, COLUMNS, GROUP, FLIPPED,
             )  # fmt: skip
             adapter = tl.min(tl.where(own > adapter, own, _NO_ADAPTER))
-    _finish(sums, bias, out + rows * out_stride, has_row, outputs, first_column, GATED, ACTIVATION, ADD, COLUMNS, ROWS)
+    _finish(
+        sums,
+        bias,
+        out + rows * out_stride,
+        has_row,
+        outputs,
+        first_column,
+        GATED,
+        ACTIVATION,
+        ADD,
+        COLUMNS,
+        ROWS,
+        FLIPPED,
+    )
 
 
 @triton.jit
@@ -217,8 +264,12 @@ def product_by_runs(
     COLUMNS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    FLIPPED: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Each run of at most ROWS rows has its own matrix: an expert's, or an adapter's. The grid is (columns, runs)."""
+    if OVERLAP:
+        follow()
     run, first_column = runs + tl.program_id(1) * RUN, tl.program_id(0) * COLUMNS
     first_row, end_row, matrix = tl.load(run), tl.load(run + 1), descriptors + tl.load(run + 2) * DESCRIPTOR
     outputs = tl.load(matrix + OUTPUTS).to(tl.int32)
@@ -231,11 +282,22 @@ def product_by_runs(
     offsets = _pointer(matrix, OFFSETS, tl.uint8 if CODING.offsets == "zeros" else tl.float16)
     order = _pointer(matrix, ORDER, tl.int32) if ORDERED else None
     bias = _pointer(matrix, BIAS, tl.float32) if BIASED else None
-    sums = tl.full([COLUMNS, ROWS], 0, tl.float32)
+    sums = tl.full([ROWS, COLUMNS] if FLIPPED else [COLUMNS, ROWS], 0, tl.float32)
     sums = _accumulate(
         sums, x + rows * x_stride, has_row, inputs, values, scales, offsets, order, outputs, width, first_column,
-        CODING, COLUMNS, DEPTH,
+        CODING, COLUMNS, DEPTH, FLIPPED,
     )  # fmt: skip
     _finish(
-        sums, bias, out + rows * out_stride, has_row, outputs, first_column, GATED, ACTIVATION, False, COLUMNS, ROWS
+        sums,
+        bias,
+        out + rows * out_stride,
+        has_row,
+        outputs,
+        first_column,
+        GATED,
+        ACTIVATION,
+        False,
+        COLUMNS,
+        ROWS,
+        FLIPPED,
     )

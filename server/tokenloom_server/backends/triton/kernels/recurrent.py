@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tokenloom_server.backends.triton.kernels.overlap import follow
 from tokenloom_server.backends.triton.kernels.rows import activate
 
 # A span is a row of int32. One that starts a sequence has the slot -1, and padding has no rows.
@@ -31,8 +32,11 @@ def convolve(
     ACTIVATION: tl.constexpr,
     PAST: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (spans, blocks of channels). `saves` has the slot that each row's state goes to, or -1."""
+    if OVERLAP:
+        follow()
     first_row, end_row, slot = _span(spans)
     columns, taps = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PAST)[:, None]
     inside = columns < channels
@@ -78,8 +82,11 @@ def recur(
     VALUE_DIM: tl.constexpr,
     KEYS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (spans, heads, blocks of a state's columns). The block stays in registers."""
+    if OVERLAP:
+        follow()
     first_row, end_row, slot = _span(spans)
     head, dims, columns = tl.program_id(1), tl.arange(0, KEYS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
     has_dim, has_column = dims < KEY_DIM, columns < VALUE_DIM

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from tokenloom_server.backends.triton.kernels.overlap import follow
+
 
 @triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
@@ -40,8 +42,11 @@ def take(
     width: tl.tensor,
     ADD: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """out = table[ids]. With `latest`, an id of ~slot stands for the token in that slot."""
+    if OVERLAP:
+        follow()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     id = tl.load(ids + row)
@@ -64,8 +69,11 @@ def scale(
     CAP: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """out = x * factor, or else x softly capped at the factor."""
+    if OVERLAP:
+        follow()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + row * x_stride + columns, columns < width)
@@ -89,7 +97,10 @@ def gate(
     ONE_GATE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    if OVERLAP:
+        follow()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + row * x_stride + columns, columns < width).to(tl.float32)
@@ -109,14 +120,18 @@ def norm(
     WIDTH: tl.constexpr,
     CENTERED: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """The grid is (rows, groups). Every rank norms whole groups, so its kernel's sums have the same order."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, BLOCK)
     inside = tl.arange(0, BLOCK) < WIDTH
+    gains = tl.load(weight + columns, inside)
+    if OVERLAP:
+        follow()
     values = tl.load(x + row * x_stride + columns, inside, 0.0)
     if CENTERED:
         values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
-    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * tl.load(weight + columns, inside)
+    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * gains
     if bias is not None:
         values += tl.load(bias + columns, inside)
     tl.store(out + row * out_stride + columns, values, inside)

@@ -1,7 +1,8 @@
 """Sampling. One program has a whole row, and every option is a value at run time, so no request compiles anything.
 
 A token's surprise is log2 of the best token's weight over its own. Each filter is then a bound on the surprise, or on
-its distance from a center, which a bisection on the bound's bits finds. Nothing is sorted.
+its distance from a center, which a radix selection finds in three passes. Nothing is sorted. The selection adds up
+integers, so the order of its atomic additions changes nothing.
 """
 
 import math
@@ -10,17 +11,22 @@ import triton
 import triton.language as tl
 
 from tokenloom_common.decoding import Sampling
+from tokenloom_server.backends.triton.kernels.overlap import follow
 
-# A row's options are int32 and then float32. Its lists lie one after another, from LISTS on.
-TARGET, TOP, KEY_LOW, KEY_HIGH, SLOT, CARRIED, LISTS, BIASES, HISTORY, PROMPT, BANS, MASKED, ADJUSTED_TOP = (
+# A row's options are int32 and then float32. Its lists lie one after another, from LISTS on. If that is 0, nothing
+# adjusts its logits. The options from TOP on stay the same while a sequence runs.
+KEY_LOW, KEY_HIGH, CARRIED, LISTS, BIASES, HISTORY, PROMPT, BANS, MASKED, TOP, TARGET, SLOT, ADJUSTED_TOP = (
     tl.constexpr(field) for field in range(13)
 )
 SCALE, TOP_K, TOP_P, MOST_SURPRISE, TYPICAL_P, REPETITION, FREQUENCY, PRESENCE, OPTIONS = (
     tl.constexpr(field) for field in range(13, 22)
 )
+DIGIT_BITS = tl.constexpr(12)
+BINS = tl.constexpr(1 << DIGIT_BITS.value)
 LARGEST = tl.constexpr(3.4028234663852886e38)
 _INFINITY = tl.constexpr(float("inf"))
 _NONE = tl.constexpr(1 << 30)
+_UNIT = tl.constexpr(2.0**40)  # The best token's weight, as an integer.
 
 
 def real_options(sampling: Sampling, vocab: int) -> tuple[float, ...]:
@@ -133,52 +139,65 @@ def _adjust(
 
 
 @triton.jit
-def _mass(
-    row: tl.tensor,
-    peak: tl.tensor,
-    scale: tl.tensor,
-    limit: tl.tensor,
-    center: tl.tensor,
-    radius: tl.tensor,
-    OF: tl.constexpr,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """Over the tokens whose surprise is at most `limit`, and within `radius` of `center`."""
-    sums = tl.full([BLOCK], 0, tl.float32)
+def _moments(
+    row: tl.tensor, peak: tl.tensor, scale: tl.tensor, limit: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The total weight and the mean surprise of the tokens whose surprise is at most `limit`."""
+    weights, surprises = tl.full([BLOCK], 0, tl.float32), tl.full([BLOCK], 0, tl.float32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         surprise = (peak - tl.load(row + ids, ids < VOCAB, -_INFINITY)) * scale
-        if OF == "count":
-            terms = 1.0
-        elif OF == "weight":
-            terms = tl.exp2(-surprise)
-        else:
-            terms = tl.exp2(-surprise) * surprise
-        sums += tl.where((surprise <= limit) & (tl.abs(surprise - center) <= radius), terms, 0.0)
-    return tl.sum(sums)
+        weights += tl.where(surprise <= limit, tl.exp2(-surprise), 0.0)
+        surprises += tl.where(surprise <= limit, tl.exp2(-surprise) * surprise, 0.0)
+    return tl.sum(weights), tl.sum(surprises) / tl.sum(weights)
+
+
+@triton.jit
+def _bin(digit: tl.tensor) -> tl.tensor:
+    """Neighbouring digits go to different cache lines, whose atomic additions can then run side by side."""
+    return digit * 33 & BINS - 1
 
 
 @triton.jit
 def _radius(
     row: tl.tensor,
+    histogram: tl.tensor,
     peak: tl.tensor,
     scale: tl.tensor,
     limit: tl.tensor,
     center: tl.tensor,
-    needed: tl.tensor,
-    OF: tl.constexpr,
+    wanted: tl.tensor,
+    COUNTING: tl.constexpr,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The least that holds the `needed` mass, and at least one token."""
-    low, high = tl.full([], 0, tl.int32), tl.full([], 0x7F7FFFFF, tl.int32)
-    while low < high:
-        middle = low + (high - low) // 2
-        mass = _mass(row, peak, scale, limit, center, middle.to(tl.float32, bitcast=True), OF, VOCAB, BLOCK)
-        enough = (mass >= needed) & (mass > 0)
-        low, high = tl.where(enough, low, middle + 1), tl.where(enough, middle, high)
-    return high.to(tl.float32, bitcast=True)
+    """The least around `center` that holds the `wanted` count of tokens, or share of their weight, and one token.
+
+    Only tokens whose surprise is at most `limit` count. Each pass finds the next digit of the radius's bits.
+    """
+    found, needed, digits = tl.full([], 0, tl.int32), tl.full([], 0, tl.int64), tl.arange(0, BINS)
+    for known in range(31, 0, -DIGIT_BITS):
+        shift = tl.maximum(known - DIGIT_BITS, 0)
+        tl.store(histogram + digits, 0)
+        tl.debug_barrier()
+        for start in range(0, VOCAB, BLOCK):
+            ids = start + tl.arange(0, BLOCK)
+            surprise = (peak - tl.load(row + ids, ids < VOCAB, -_INFINITY)) * scale
+            bits = tl.abs(surprise - center).to(tl.int32, bitcast=True)
+            mass = tl.full([BLOCK], 1, tl.int64) if COUNTING else (tl.exp2(-surprise) * _UNIT).to(tl.int64)
+            counted = (surprise <= limit) & (bits >> known == found >> known) & (mass > 0)
+            tl.atomic_add(histogram + _bin(bits >> shift), mass, counted, sem="relaxed")
+        tl.debug_barrier()
+        masses = tl.load(histogram + _bin(digits), volatile=True)
+        if known == 31:
+            total = tl.sum(masses)
+            needed = (wanted if COUNTING else tl.ceil(wanted.to(tl.float64) * total.to(tl.float64))).to(tl.int64)
+            needed = tl.maximum(tl.minimum(needed, total), 1)
+        short = tl.cumsum(masses, 0) < needed
+        found |= tl.sum(short.to(tl.int32)) << shift
+        needed -= tl.sum(tl.where(short, masses, 0))
+        tl.debug_barrier()
+    return found.to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -189,20 +208,20 @@ def _mixed(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _draw(row: tl.tensor, peak: tl.tensor, options: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+def _draw(
+    row: tl.tensor, histogram: tl.tensor, peak: tl.tensor, options: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
     scale, top_k, top_p = _real(options + SCALE), _real(options + TOP_K), _real(options + TOP_P)
     limit, center = tl.full([], LARGEST, tl.float32), tl.full([], 0, tl.float32)
     radius = limit
     if top_k > 0:
-        limit = _radius(row, peak, scale, limit, center, top_k, "count", VOCAB, BLOCK)
+        limit = _radius(row, histogram, peak, scale, limit, center, top_k, True, VOCAB, BLOCK)
     if top_p < 1:
-        mass = _mass(row, peak, scale, limit, center, radius, "weight", VOCAB, BLOCK)
-        limit = tl.minimum(limit, _radius(row, peak, scale, limit, center, top_p * mass, "weight", VOCAB, BLOCK))
-    limit = tl.minimum(limit, _real(options + MOST_SURPRISE))
-    if _real(options + TYPICAL_P) < 1:
-        mass = _mass(row, peak, scale, limit, center, radius, "weight", VOCAB, BLOCK)
-        center = _mass(row, peak, scale, limit, center, radius, "surprise", VOCAB, BLOCK) / mass
-        radius = _radius(row, peak, scale, limit, center, _real(options + TYPICAL_P) * mass, "weight", VOCAB, BLOCK)
+        limit = _radius(row, histogram, peak, scale, limit, center, top_p, False, VOCAB, BLOCK)
+    limit, typical_p = tl.minimum(limit, _real(options + MOST_SURPRISE)), _real(options + TYPICAL_P)
+    if typical_p < 1:
+        _total, center = _moments(row, peak, scale, limit, VOCAB, BLOCK)
+        radius = _radius(row, histogram, peak, scale, limit, center, typical_p, False, VOCAB, BLOCK)
 
     # An exponential race: each token waits -log(1 - u), with u hashed from the key and its id.
     key_low, key_high = tl.load(options + KEY_LOW).to(tl.uint32), tl.load(options + KEY_HIGH).to(tl.uint32)
@@ -227,44 +246,52 @@ def sample(
     all_options: tl.tensor,
     scratch: tl.tensor,
     all_seen: tl.tensor,
+    histograms: tl.tensor,
     latest: tl.tensor,
     results: tl.tensor,
     result_stride: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """A result is int32: the token or -1, the bits of its logprob, and then the same for each of the likeliest."""
+    if OVERLAP:
+        follow()
     index = tl.program_id(0).to(tl.int64)
     logits, options = all_logits + index * logits_stride, all_options + index * OPTIONS
     result, token = results + index * result_stride, tl.load(options + TARGET)
-    peaks, faults = tl.full([BLOCK], -_INFINITY, tl.float32), tl.full([BLOCK], 0, tl.float32)
+    peaks, peak_ids = tl.full([BLOCK], -_INFINITY, tl.float32), tl.full([BLOCK], _NONE, tl.int32)
     for start in range(0, VOCAB, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         values = tl.load(logits + ids, ids < VOCAB, -LARGEST)
-        peaks, faults = tl.maximum(peaks, values), tl.where(tl.abs(values) < _INFINITY, faults, 1.0)
-    above_all, before_all = tl.full([], _INFINITY, tl.float32), tl.full([], -1, tl.int32)
+        values = tl.where(tl.abs(values) < _INFINITY, values, _INFINITY)  # So that the peak shows any fault.
+        peaks, peak_ids = tl.maximum(peaks, values), tl.where(values > peaks, ids, peak_ids)
+    peak, peak_id = _first_best(peaks, peak_ids)
+    above_all, before_all, row = tl.full([], _INFINITY, tl.float32), tl.full([], -1, tl.int32), logits
 
-    if tl.max(faults) > 0:
+    if peak == _INFINITY:
         token = before_all
     elif token < 0:
-        row, seen = scratch + index * logits_stride, all_seen + index * logits_stride
-        _adjust(logits, row, seen, options, all_options + tl.load(options + LISTS), latest, VOCAB, BLOCK)
-        best, token = _best_after(row, above_all, before_all, VOCAB, BLOCK)
+        best, token = peak, peak_id
+        if tl.load(options + LISTS) != 0:
+            row, seen = scratch + index * logits_stride, all_seen + index * logits_stride
+            _adjust(logits, row, seen, options, all_options + tl.load(options + LISTS), latest, VOCAB, BLOCK)
+            best, token = _best_after(row, above_all, before_all, VOCAB, BLOCK)
         if best == -_INFINITY:
             token = before_all
         elif _real(options + SCALE) > 0:
-            token = _draw(row, best, options, VOCAB, BLOCK)
+            token = _draw(row, histograms + index * BINS, best, options, VOCAB, BLOCK)
         # A step that is already on its way reads this, whether or not the draw failed.
         tl.store(latest + tl.load(options + SLOT), tl.maximum(token, 0))
     tl.store(result, token)
 
     if (token >= 0) & (tl.load(options + TOP) >= 0):
-        peak = tl.max(peaks)
-        log_total = tl.log(_mass(logits, peak, 1.4426950408889634, LARGEST, 0.0, LARGEST, "weight", VOCAB, BLOCK))
+        total, _mean = _moments(logits, peak, 1.4426950408889634, LARGEST, VOCAB, BLOCK)
+        log_total = tl.log(total)
         tl.store(result + 1, (tl.load(logits + token) - peak - log_total).to(tl.int32, bitcast=True))
         value, id, ranked = above_all, before_all, logits
         if tl.load(options + ADJUSTED_TOP) != 0:
-            ranked = scratch + index * logits_stride
+            ranked = row
         for place in range(tl.load(options + TOP)):
             value, id = _best_after(ranked, value, id, VOCAB, BLOCK)
             tl.store(result + 2 + 2 * place, id)
