@@ -101,7 +101,17 @@ def download_weights(model_id: ModelArgument, **flags: Any) -> None:
 
 @app.command()
 @options.with_settings(
-    ["revision", "dtype", "quantize", "device", "kernel_path", "backend", "trust_remote_code", "log_level"]
+    [
+        "revision",
+        "dtype",
+        "quantize",
+        "kv_cache_dtype",
+        "device",
+        "kernel_path",
+        "backend",
+        "trust_remote_code",
+        "log_level",
+    ]
 )
 def verify(
     context: typer.Context,

@@ -56,7 +56,7 @@ def plan_of(model, *flags):
 def serving(model, *flags):
     """In this process, unless the shards need gloo, or a GPU whose memory they would keep."""
     settings = settings_of(*flags)
-    needs_gloo = settings.num_shard > 1 and (not settings.shared_memory or settings.backend)
+    needs_gloo = settings.shards > 1 and (not settings.shared_memory or settings.backend)
     return (Server if needs_gloo or settings.device == "cuda" else Embedded)(model, *flags)
 
 
@@ -129,7 +129,7 @@ class Embedded(Calls):
 
     def _load(self):
         config = self.plan.shard_config
-        ranks = range(config.settings.num_shard)
+        ranks = range(config.settings.shards)
         assert len(ranks) == 1 or config.settings.shares_memory, "gloo needs processes"
         memory = SharedMemory() if len(ranks) > 1 else None
         shards = [Shard(config, memory, rank) for rank in ranks]

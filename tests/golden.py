@@ -107,6 +107,7 @@ DTYPES = "bfloat16", "float16", "float32"
 CASES = {
     **{f"{family} {dtype}": (family, dtype, None) for family in CONFIGS for dtype in DTYPES},
     **{f"llama {dtype} int{bits}": ("llama", dtype, bits) for dtype in DTYPES for bits in (4, 8)},
+    "llama in 12 bits, int8 cache": ("llama", "bfloat16", None, True),
     **{f"product {name}": name for name in FORMATS},
     **{f"{kind} {dtype}": (kind, dtype) for kind in ("encoder", "tower") for dtype in ("bfloat16", "float32")},
 }
@@ -162,11 +163,12 @@ def _tower(dtype, path):
     return ImageTower(*_loaded(model, dtype, None, path)).run(encode).numpy().tobytes()
 
 
-def _runner(family, dtype, bits, path):
-    model, _ = FAMILIES[family](_Config(**CONFIGS[family]), None)
+def _runner(path, family, dtype, bits, compact=False):
+    sizes = {"hidden_size": 76, "intermediate_size": 132, "head_dim": 32} if compact else {}
+    model, _ = FAMILIES[family](_Config(**CONFIGS[family] | sizes), None)
     (weights, rank), cache = _loaded(model, dtype, bits, path), plan_cache(model)
     shapes, backend = {one.name: one.shape for one in model.parameters()}, rank.backend
-    served = Transformer(weights, rank, cache, VOCABULARY)
+    served = Transformer(weights, replace(rank, int8_cache=compact), cache, VOCABULARY)
     tokenizer = Tokenizer(models.WordLevel({str(id): id for id in range(VOCABULARY)}, "0"))
     runner = StepRunner(served, None, backend, Sampler(tokenizer.to_str(), VOCABULARY))
     adapted = next(name for name in shapes if re.fullmatch(r"\d\.value\.weight", name))
@@ -201,7 +203,7 @@ def digest(case, path):
         return _product(CASES[case], path)
     if other := {"encoder": _encoder, "tower": _tower}.get(CASES[case][0]):
         return hashlib.sha256(other(CASES[case][1], path)).hexdigest()[:16]
-    runner, groups, has_encoder = _runner(*CASES[case], path)
+    runner, groups, has_encoder = _runner(path, *CASES[case])
     text, step = [at * at % VOCABULARY for at in range(PROMPT)], wire.Step()
     for id, (sampling, length) in enumerate(zip(SAMPLINGS, (PROMPT, 21, 3), strict=True)):
         prompt, source = ([0], text[:length]) if has_encoder else (text[:length], [])

@@ -108,10 +108,22 @@ def mixture(backend, x, logits, weights, normalize):
     return out.cpu()
 
 
-def transformer(description, backend, limits, exchange=None, cpu_embedding=False):
+def transformer(description, backend, limits, exchange=None, cpu_embedding=False, int8_cache=False):
     """One rank's model, and its weights."""
     rank = Rank(
-        backend, exchange or Exchange(backend), limits, limits.max_batch_total_tokens // BLOCK_TOKENS, cpu_embedding
+        backend,
+        exchange or Exchange(backend),
+        limits,
+        limits.max_batch_total_tokens // BLOCK_TOKENS,
+        cpu_embedding,
+        int8_cache,
     )
     model, weights = description.architecture, Weights(description, backend)
     return Transformer(weights, rank, plan_cache(model), model.vocab_size), weights
+
+
+def looked_up(backend, table, shape):
+    program, out = backend.program(), buffer(backend, torch.zeros(shape), torch.float32)
+    program.embed(backend.matrix(table), out)
+    program.run(list(range(len(out))))
+    return out

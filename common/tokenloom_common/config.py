@@ -140,6 +140,7 @@ class Speculation:
     draft_context: int = 0
     draft_shape: str = ""  # A digest of its architecture, which every host must share.
     cheap_rows: int = 16  # Computing this many takes about as long as reading the weights once.
+    timed: bool = False  # Whether that is only a first guess, which the times of steps replace.
 
 
 @dataclass(frozen=True)
@@ -164,6 +165,7 @@ class Deployment:
     adapters: tuple[Adapter, ...] = ()
     runtime_adapters: bool = False
     quantization: str = ""
+    kv_cache_dtype: str = ""
     doubling_depth: int = 0  # A prompt's token this far in counts twice against the step's budget. 0: none does.
     speculation: Speculation | None = None
     served_names: tuple[str, ...] = ()

@@ -32,6 +32,11 @@ class Dtype(StrEnum):
     float32 = "float32"
 
 
+class KvCacheDtype(StrEnum):
+    auto = "auto"
+    int8 = "int8"
+
+
 class Quantize(StrEnum):
     int8 = auto()
     int4 = auto()
@@ -84,13 +89,18 @@ class _Model:
     quantize: Quantize | None = flag(
         None, "QUANTIZE", "Round the weights to int8 or int4, or confirm a checkpoint's kind."
     )
+    kv_cache_dtype: KvCacheDtype = flag(
+        KvCacheDtype.auto,
+        "KV_CACHE_DTYPE",
+        "'int8' halves the KV cache, as fp8 does elsewhere. 'auto' follows --dtype.",
+    )
     speculate: int | None = count(
         None,
         "SPECULATE",
-        "The most draft tokens in a step.",
+        "The most draft tokens to guess in a step; 0 turns speculation off.",
         0,
         64,
-        shown_default="0; 8 with a draft model, 3 with a draft head",
+        shown_default="8, or 3 with a draft head; on a GPU, 0 without a draft",
     )
     draft_model: str | None = flag(
         None, "TOKENLOOM_DRAFT_MODEL", "A small model that proposes draft tokens, in place of n-grams.", "MODEL"
@@ -153,9 +163,18 @@ class _Hardware:
     device: Device = flag(
         Device.auto, "DEVICE", "'auto' takes CUDA if it is there. CUDA_VISIBLE_DEVICES picks the GPUs."
     )
-    num_shard: int = count(1, "NUM_SHARD", "Shard processes to split the model over.", high=256)
+    num_shard: int | None = count(
+        None,
+        "NUM_SHARD",
+        "Shard processes to split the model over.",
+        high=256,
+        shown_default="1, or one for each NUMA node",
+    )
     threads: int | None = count(
         None, "TOKENLOOM_THREADS", "Threads for each shard.", high=1024, shown_default="usable cores over shards"
+    )
+    numa: bool = flag(
+        True, "TOKENLOOM_NUMA", "Bind each shard to a NUMA node, and by default run one for each.", negatable=True
     )
     shared_memory: bool = flag(
         True, "TOKENLOOM_SHARED_MEMORY", "Shards exchange through shared memory, or else through gloo.", negatable=True
@@ -320,7 +339,7 @@ class Settings(_Hosts, _Access, _Telemetry, _Lifecycle, _Network, _Hardware, _Li
             self._check_cluster(self.cluster)
 
     def _check_cluster(self, cluster: Cluster) -> None:
-        if self.num_shard % (hosts := cluster.hosts):
+        if self.shards % (hosts := cluster.hosts):
             raise FatalError(f"--num-shard counts the shards of all {hosts} hosts, so it must be a multiple of {hosts}")
         if not self.master_addr:
             raise FatalError("several hosts need --master-addr, the first host's address")
@@ -338,13 +357,21 @@ class Settings(_Hosts, _Access, _Telemetry, _Lifecycle, _Network, _Hardware, _Li
         return Cluster(self.num_hosts, self.host_rank, address, self.master_port, secret)
 
     @property
+    def shards(self) -> int:
+        return self.num_shard or 1
+
+    @property
+    def int8_cache(self) -> bool:
+        return self.kv_cache_dtype is KvCacheDtype.int8
+
+    @property
     def own_ranks(self) -> range:
-        each = self.num_shard // self.num_hosts
+        each = self.shards // self.num_hosts
         return range(self.host_rank * each, (self.host_rank + 1) * each)
 
     @property
     def shares_memory(self) -> bool:
-        return self.shared_memory and self.num_hosts == 1 < self.num_shard and self.backend is Backend.native
+        return self.shared_memory and self.num_hosts == 1 < self.shards and self.backend is Backend.native
 
 
 FLAGS: dict[str, Flag] = {one.name: one.metadata["flag"] for one in fields(Settings)}

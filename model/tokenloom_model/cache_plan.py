@@ -37,8 +37,8 @@ class CachePlan:
         """The pool has this many blocks for every 16 of its tokens."""
         return len(growing(self.groups))
 
-    def values_per_block_token(self, shards: int) -> int:
-        return sum(max(_values(row, shards) for row in rows) for rows in self.tensors)
+    def values_per_block_token(self, shards: int, int8: bool = False) -> int:
+        return sum(max(_values(row, shards, int8) for row in rows) for rows in self.tensors)
 
     def of_encoder(self, encoder: Architecture) -> "CachePlan":
         """An encoder is done with a layer's keys before the next layer starts, so one more tensor serves them all."""
@@ -73,8 +73,8 @@ def plan_cache(architecture: Architecture, draft: bool = False) -> CachePlan:
     return CachePlan(tuple(groups), places, tensors)
 
 
-def _values(row: Row, shards: int) -> int:
-    return sum(one.cached_values(shards) for one in row)
+def _values(row: Row, shards: int, int8: bool = False) -> int:
+    return sum(one.cached_values(shards, int8) for one in row)
 
 
 def _depth(layers: Mapping[CacheGroup, int]) -> int:

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tokenloom_common.errors import FatalError
 from tokenloom_model.architecture import Architecture, Layer
-from tokenloom_model.checkpoints.codes import Format, with_zero_points
+from tokenloom_model.checkpoints.codes import Format, rounded
 from tokenloom_model.checkpoints.interface import ITEMSIZES, Checkpoint
 from tokenloom_model.parameters import Layout, Parameter, Role, Shape, Source
 from tokenloom_model.parts import Recurrent
@@ -39,19 +39,19 @@ class Description:
                 if role in (Role.TABLE, Role.PLAIN)
                 else self.checkpoint.tensors[self.sources[parameter].name].format
             )
-        # The head keeps 8 bits, because its errors reach the logits undamped.
-        bits = {Role.PROJECTION: self.rounding, Role.EXPERT: self.rounding, Role.HEAD: 8}.get(role)
-        return with_zero_points(bits) if bits else None
+        # The head keeps more bits, because its errors reach the logits undamped.
+        bits = {Role.PROJECTION: self.rounding, Role.EXPERT: self.rounding, Role.HEAD: max(self.rounding, 6)}.get(role)
+        return rounded(bits) if bits else None
 
-    def weight_bytes(self, itemsize: int) -> int:
+    def weight_bytes(self, itemsize: float) -> int:
         """On one shard."""
-        total = 0
+        total = 0.0
         for one in self.parameters.values():
             if format := self.format(one.name):
                 total += one.shape[0] * format.row_bytes(one.shape[1])
-            elif not (self.tied and one.role is Role.HEAD):
+            elif not (self.one_table and one.name == "embedding.weight"):
                 total += one.size * (ITEMSIZES[one.dtype] if one.dtype else itemsize)
-        return total
+        return round(total)
 
     def adapter_source(self, parameter: str) -> Source:
         """Where the model's safetensors have it, since adapters go by that."""
@@ -61,6 +61,11 @@ class Description:
     def tied(self) -> bool:
         """Whether one stored tensor is both the embedding and the head."""
         return "head.weight" in self.sources and self.sources["embedding.weight"] == self.sources["head.weight"]
+
+    @property
+    def one_table(self) -> bool:
+        """Whether the embedding has the head's very values, rounded or not. A quantized checkpoint's is widened."""
+        return self.tied and (bool(self.rounding) or not self.format("head.weight"))
 
     def parameter_count(self) -> int:
         return sum(one.size for one in self.parameters.values() if not (self.tied and one.role is Role.HEAD))

@@ -50,7 +50,12 @@ class Footprint:
 
 
 def of_description(
-    description: Description, itemsize: int, shards: int, cpu_embedding: bool = False, draft: bool = False
+    description: Description,
+    itemsize: int,
+    shards: int,
+    cpu_embedding: bool = False,
+    draft: bool = False,
+    int8_cache: bool = False,
 ) -> Footprint:
     model, encoder = description.architecture, description.architecture.encoder
     mixers, cache = (
@@ -63,12 +68,15 @@ def of_description(
     position = sum(
         {(one.rotary, one.query_growth): one.head_dim * (1 + bool(one.query_growth)) for one in mixers}.values()
     )
-    cached = cache.values_per_block_token(shards) + (model.hidden if model.draft_head else 0)
+    cached = (
+        cache.values_per_block_token(shards, True) if int8_cache else cache.values_per_block_token(shards) * itemsize
+    )
+    cached += model.hidden * itemsize if model.draft_head else 0
     if model.reads_whole:
         position += _row_values(model)
     if encoder:
         position += _row_values(encoder)  # A source is encoded whole.
-        cached += cache.of_encoder(encoder).values_per_block_token(shards)
+        cached += cache.of_encoder(encoder).values_per_block_token(shards) * itemsize
     return Footprint(
         heads=model.fewest_heads,
         context=model.context,
@@ -80,7 +88,7 @@ def of_description(
         fixed_bytes=weights + shards * 4 * LOGIT_ROWS * model.vocab_size,
         row_bytes=shards * 4 * (_row_values(model) + (_row_values(encoder) if encoder else 0)),
         position_bytes=shards * 4 * position,
-        token_bytes=max(1, cached * cache.blocks_per_position * itemsize),
+        token_bytes=max(1, cached * cache.blocks_per_position),
         cache_groups=cache.groups,
         state_bytes=4 * model.state_values(shards),
     )

@@ -12,13 +12,13 @@ find_package(Threads REQUIRED)
 function(add_kernel_path path)
   set(module _kernels_${path})
   nanobind_add_module(${module} NOMINSIZE NOSTRIP NB_DOMAIN tokenloom NB_SUPPRESS_WARNINGS
-    attention.cpp experts.cpp float8_product.cpp integer_product.cpp linear.cpp low_rank.cpp matrix.cpp module.cpp
-    norm.cpp pool.cpp probe.cpp program.cpp quantize.cpp recurrent.cpp sampler.cpp)
+    attention.cpp cohorts.cpp compact.cpp experts.cpp float8_product.cpp integer_product.cpp kv_cache.cpp linear.cpp
+    low_rank.cpp matrix.cpp module.cpp norm.cpp pool.cpp probe.cpp program.cpp quantize.cpp recurrent.cpp sampler.cpp)
   target_compile_definitions(${module} PRIVATE KERNEL_PATH=${path} MODULE_NAME=${module})
   # GCC 12 wrongly reports its own AVX-512 headers as uninitialized.
   target_compile_options(${module} PRIVATE -ffp-contract=off -fno-math-errno -fno-strict-aliasing
     -Wall -Wextra $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized> ${ARGN})
-  target_precompile_headers(${module} PRIVATE <algorithm> <cmath> <functional> <memory> <span> <vector> simd.h)
+  target_precompile_headers(${module} PRIVATE <algorithm> <cmath> <functional> <memory> <span> <vector> simd_bytes.h)
   target_link_libraries(${module} PRIVATE Threads::Threads)
   install(TARGETS ${module} LIBRARY DESTINATION tokenloom_server/backends/cpu)
 endfunction()

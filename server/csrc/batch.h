@@ -27,8 +27,8 @@ struct Span {
   int32_t row = 0;  // Its first.
 };
 
-// The part of a span that lies in one block. Attention never mixes rows of different blocks in a
-// tile, so a cached block's values cannot depend on the tokens after it, even non-finite ones.
+// The part of a span that lies in one block. In a tile of attention, rows of different blocks meet only keys
+// that lie before them all. So a cached block's values cannot depend on the tokens after it, even non-finite ones.
 struct Piece {
   int32_t row, position, count, source_length;
   const Table* tables;

@@ -88,10 +88,11 @@ void route(Pool& pool, View logits, View x, Routing& routing, View spread, int64
 
 void expert_linear(Pool& pool, View x, std::span<const Matrix* const> matrices, const Routing& routing, View out,
                    Activation activation) {
-  for (int64_t expert = 0; expert < routing.experts; expert++) {
-    const int64_t start = routing.starts[expert], count = routing.starts[expert + 1] - start;
-    if (count > 0) linear(pool, x.from_row(start), *matrices[expert], out.from_row(start), count, activation, false);
-  }
+  std::vector<MatrixRows> parts;
+  for (int64_t expert = 0; expert < routing.experts; expert++)
+    if (const int64_t begin = routing.starts[expert], end = routing.starts[expert + 1]; begin < end)
+      parts.push_back({matrices[expert], begin, end});
+  linear(pool, x, parts, out, activation, false);
 }
 
 void merge(Pool& pool, View x, const Routing& routing, View out, int64_t rows, bool add) {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <array>
 
-#include "simd.h"
+#include "simd_bytes.h"
 
 namespace tokenloom::KERNEL_PATH {
 
@@ -52,7 +52,7 @@ struct Format {
   Number scales = Number::none, offsets = Number::none;
   bool minimums = false;  // Whether the offsets are those, or else zero points.
   bool nested = false, float8 = false;
-  float zero = 0;
+  float zero = 0, zero_step = 1;
   std::array<uint8_t, 16> table{};
   int table_bits = 0;  // That hold its highest level. 0: there is no table.
 
@@ -82,7 +82,7 @@ ALWAYS_INLINE void load_factors(const Format& format, const char* outer, const c
     UNROLLED for (int v = 0; v < kTileVectors; v++) {
       const Ints bytes = load_bytes(reinterpret_cast<const uint8_t*>(header) + v * kLanes);
       offsets[v] = __builtin_convertvector(bytes, Vec) *
-                   (format.minimums ? load(factors + kTileColumns + v * kLanes) : scales[v]);
+                   (format.minimums ? load(factors + kTileColumns + v * kLanes) : scales[v] * format.zero_step);
     }
   }
 }

@@ -7,18 +7,17 @@ namespace {
 
 constexpr int kGroupVectors = kGroup / kLanes;
 
-template <class T>
-ALWAYS_INLINE void round_group(const T* x, RoundedGroup& to) {
+ALWAYS_INLINE void round_group(const Vec (&x)[kGroupVectors], RoundedGroup& to) {
   Vec peaks{}, poison{}, halves[2] = {};
   UNROLLED for (int v = 0; v < kGroupVectors; v++) {
-    peaks = max(peaks, abs(load(x + v * kLanes)));
-    poison += load(x + v * kLanes) * 0;
+    peaks = max(peaks, max(abs(x[v]), abs(x[v] + partners(x[v], 1))));
+    poison += x[v] * 0;
   }
   // The floor keeps the factor finite. Whatever the values become, a NaN in the scale reaches every output.
   const float peak = std::max(max_lanes(peaks), 1e-30f), factor = 127 / peak;
   UNROLLED for (int v = 0; v < kGroupVectors; v++) {
-    const Vec rounded = round(load(x + v * kLanes) * factor);
-    store_bytes(to.values + v * kLanes, __builtin_convertvector(rounded, Ints));
+    const Vec rounded = round(x[v] * factor);
+    store(to.values + v * kLanes, rounded);
     halves[2 * v / kGroupVectors] -= rounded;
   }
   const bool finite = !any(poison != 0);
@@ -32,16 +31,18 @@ ALWAYS_INLINE void round_group(const T* x, RoundedGroup& to) {
 template <class T>
 void round_row(const T* x, const Matrix& matrix, RoundedGroup* to) {
   for (int64_t at = 0, end = matrix.steps() * matrix.step_inputs(); at < end; at += kGroup, to++) {
-    if (matrix.order.empty() && at + kGroup <= matrix.depth) {
-      round_group(x + at, *to);
-      continue;
-    }
     T gathered[kGroup];
-    for (int64_t place = 0; place < kGroup; place++) {
+    const bool whole = matrix.order.empty() && at + kGroup <= matrix.depth;
+    for (int64_t place = 0; !whole && place < kGroup; place++) {
       const int64_t input = matrix.order.empty() ? at + place : matrix.order[at + place];
       gathered[place] = input >= 0 && input < matrix.depth ? x[input] : T{};
     }
-    round_group(gathered, *to);
+    Vec group[kGroupVectors];
+    UNROLLED for (int v = 0; v < kGroupVectors; v++) {
+      group[v] = load((whole ? x + at : gathered) + v * kLanes);
+      if (!matrix.input_gains.empty()) group[v] *= load(&matrix.input_gains[at + v * kLanes]);
+    }
+    round_group(group, *to);
   }
 }
 
@@ -50,11 +51,8 @@ template <int CodeBits, int Span, int TableBits = 0>
 struct Coding {
   static constexpr int kLow = low_bits(CodeBits), kHigh = CodeBits - kLow;
   static constexpr int kSpans = kGroup / Span, kSpanSteps = Span / 4;
-  // Levels too wide for ByteProduct are multiplied in two passes, four bits in each.
-  static constexpr int kLevelBits = TableBits ? TableBits : CodeBits;
-  static constexpr int kPasses = kLevelBits > ByteProduct::kMostBits ? 2 : 1;
-  static constexpr int kRunSteps = std::min(kSpanSteps, ByteProduct::safe_steps(kLevelBits / kPasses));
-  static constexpr int kStepLines = ceil_div((4 * CodeBits + 4) * kTileColumns, kGroup / 4 * kCacheLine);
+  static constexpr int kRunSteps = std::min(kSpanSteps, ByteProduct::safe_steps(TableBits ? TableBits : CodeBits));
+  static constexpr int kBlockLines = ceil_div((4 * CodeBits + 4) * kTileColumns, kCacheLine);
 
   static bool fits(const Format& format) {
     return format.bits == CodeBits && format.span == Span && format.table_bits == TableBits;
@@ -68,11 +66,11 @@ struct Coding {
                                                                                       << to_bit;
   }
 
-  static ALWAYS_INLINE Bits levels(const Format& format, const char* codes, int step, int v, int pass) {
+  static ALWAYS_INLINE Bits levels(const Format& format, const char* codes, int step, int v) {
     Bits all = plane<kLow>(codes, step, v, 0);
     if constexpr (kHigh > 0) all |= plane<kHigh>(codes + 4 * kLow * kTileColumns, step, v, kLow);
     if constexpr (TableBits > 0) all = look_up(format.table.data(), all);
-    return kPasses > 1 ? all >> 4 * pass & 0x0f0f0f0f : all;
+    return all;
   }
 };
 
@@ -81,50 +79,53 @@ template <class C, int Rows>
 ALWAYS_INLINE void add_span(const RoundedGroup* x, int64_t stride, const Format& format, const char* outer,
                             const char* header, const char* codes, int span, float* sums, auto before_step) {
   Ints products[Rows][kTileVectors] = {};
-  UNROLLED for (int pass = 0; pass < C::kPasses; pass++) UNROLLED
-    for (int run = 0; run < C::kSpanSteps; run += C::kRunSteps) {
-      Ints partial[Rows][kTileVectors] = {};
-      UNROLLED for (int at = 0; at < C::kRunSteps; at++) {
-        const int step = span * C::kSpanSteps + run + at;
-        keep_order();  // Or GCC gathers the prefetches in one burst, and copies the fp32 sums to the stack.
-        if (pass == 0) before_step();
-        Bits levels[kTileVectors];
-        UNROLLED for (int v = 0; v < kTileVectors; v++)
-          levels[v] = C::levels(format, codes, step, v, pass);
-        UNROLLED for (int r = 0; r < Rows; r++) {
+  UNROLLED for (int run = 0; run < C::kSpanSteps; run += C::kRunSteps) {
+    Ints partial[Rows][kTileVectors] = {};
+    UNROLLED for (int at = 0; at < C::kRunSteps; at++) {
+      const int step = span * C::kSpanSteps + run + at;
+      keep_order();  // Or GCC gathers the prefetches in one burst, and copies the fp32 sums to the stack.
+      before_step(step);
+      Bits levels[kTileVectors];
+      UNROLLED for (int v = 0; v < kTileVectors; v++)
+        levels[v] = C::levels(format, codes, step, v);
+      UNROLLED for (int r = 0; r < Rows; r++) {
+        UNROLLED for (int v = 0; v < kTileVectors; v++) {
+          if (C::kRunSteps == 1) keep_order();  // Reading the values again frees the register that `total` needs.
           const Ints values = Ints{} + read<int32_t>(x[r * stride].values + 4 * step);
-          UNROLLED for (int v = 0; v < kTileVectors; v++)
-            partial[r][v] = ByteProduct::add(levels[v], values, partial[r][v]);
+          partial[r][v] = ByteProduct::add(levels[v], values, partial[r][v]);
+          if (at + 1 == C::kRunSteps) products[r][v] = pinned(products[r][v] + ByteProduct::total(partial[r][v]));
         }
       }
-      UNROLLED for (int r = 0; r < Rows; r++) UNROLLED
-        for (int v = 0; v < kTileVectors; v++) products[r][v] += ByteProduct::total(partial[r][v], 1 << 4 * pass);
     }
+  }
 
   Vec scales[kTileVectors], offsets[kTileVectors];
   load_factors(format, outer, header, scales, offsets);
-  UNROLLED for (int r = 0; r < Rows; r++) UNROLLED
-    for (int v = 0; v < kTileVectors; v++) {
-      const RoundedGroup& group = x[r * stride];
+  UNROLLED for (int r = 0; r < Rows; r++) {
+    const Vec scale = splat(x[r * stride].scale),
+              negated_sum = splat(x[r * stride].negated_sums[C::kSpans > 1 ? 1 + span : 0]);
+    UNROLLED for (int v = 0; v < kTileVectors; v++) {
       float* to = sums + r * kTileColumns + v * kLanes;
-      const Vec sum = madd(__builtin_convertvector(products[r][v], Vec), scales[v] * group.scale, load(to));
-      store(to, madd(offsets[v], splat(group.negated_sums[C::kSpans > 1 ? 1 + span : 0]), sum));
+      const Vec sum = madd(__builtin_convertvector(products[r][v], Vec), scales[v] * scale, load(to));
+      store(to, madd(offsets[v], negated_sum, sum));
     }
+  }
 }
 
 // The integer sums fill the registers, so the fp32 ones stay in L1.
 template <class C, int Rows>
 __attribute__((noinline)) void multiply(const RoundedGroup* x, int64_t stride, const Format& format, Pass pass) {
-  const int64_t blocks = format.step_inputs() / kGroup, pace = pass.pace / (format.step_inputs() / 4);
+  const int64_t blocks = format.step_inputs() / kGroup, pace = ceil_div(pass.pace, blocks * C::kBlockLines);
   const int64_t outer_bytes = format.outer_bytes(), span_bytes = format.span_bytes(),
                 block_bytes = format.block_bytes();
   if (!pass.resume) std::fill_n(pass.sums, Rows * kTileColumns, 0.0f);
   for (; pass.steps > 0; pass.steps--, pass.ahead += pass.pace) {
     const char *outer = pass.weights, *ahead = pass.ahead;
-    auto prefetch = [&] {
-      UNROLLED for (int line = 0; line < C::kStepLines; line++)
-        prefetch_to_l2(ahead + line * kCacheLine);
-      ahead += pace;
+    auto prefetch = [&](int step) {
+      constexpr int kSteps = kGroup / 4;
+      UNROLLED for (int line = C::kBlockLines * step / kSteps; line < C::kBlockLines * (step + 1) / kSteps;
+                    line++, ahead += pace)
+        prefetch_to_l2(ahead);
     };
     pass.weights += outer_bytes;
     for (int64_t block = 0; block < blocks; block++, x++, pass.weights += block_bytes) UNROLLED
@@ -138,20 +139,34 @@ __attribute__((noinline)) void multiply(const RoundedGroup* x, int64_t stride, c
 template <class Body>
 bool with_coding(const Format& format, Body body) {
   auto among = [&](auto... codings) { return ((codings.fits(format) && (body(codings), true)) || ...); };
-  return among(Coding<4, 32>{}, Coding<8, 32>{}, Coding<5, 32>{}, Coding<6, 16>{}, Coding<3, 16>{}, Coding<2, 16>{},
-               Coding<4, 32, 8>{}, Coding<4, 32, 5>{}, Coding<4, 16, 5>{});
+  return among(Coding<4, 32>{}, Coding<8, 32>{}, Coding<5, 32>{}, Coding<6, 32>{}, Coding<6, 16>{}, Coding<3, 16>{},
+               Coding<2, 16>{}, Coding<4, 32, 8>{}, Coding<4, 32, 5>{}, Coding<4, 16, 5>{});
 }
 
 }  // namespace
 
-const RoundedGroup* round_inputs(Pool& pool, View x, int64_t rows, const Matrix& matrix) {
+std::span<const RoundedGroup* const> round_inputs(Pool& pool, View x, std::span<const MatrixRows> parts) {
   static thread_local Scratch<RoundedGroup> space;
-  const int64_t groups = matrix.steps() * matrix.step_inputs() / kGroup;
-  RoundedGroup* rounded = space.get(rows * groups);
-  with_type(x.dtype, [&]<class T>(T) {
-    pool.for_each(rows, 4, [&](int64_t row) { round_row(x.row<T>(row), matrix, rounded + row * groups); });
-  });
-  return rounded;
+  static thread_local Scratch<RoundedGroup*> start_space;
+  auto groups = [](const Matrix* matrix) {
+    return matrix->format.bits && !matrix->format.float8 ? matrix->steps() * matrix->step_inputs() / kGroup : 0;
+  };
+  int64_t size = 0;
+  for (const auto& [matrix, begin, end] : parts) size += (end - begin) * groups(matrix);
+  RoundedGroup *next = space.get(size), **starts = start_space.get(parts.size()), **start = starts;
+  for (const auto& [matrix, begin, end] : parts) {
+    *start++ = groups(matrix) ? next : nullptr;
+    next += (end - begin) * groups(matrix);
+  }
+  if (size > 0)
+    with_operand_type(x.dtype, [&]<class T>(T) {
+      pool.for_each(parts.back().end, 4, [&](int64_t row) {
+        const auto part = std::ranges::upper_bound(parts, row, {}, &MatrixRows::end);
+        if (RoundedGroup* own = starts[part - parts.begin()])
+          round_row(x.row<T>(row), *part->matrix, own + (row - part->begin) * groups(part->matrix));
+      });
+    });
+  return {starts, parts.size()};
 }
 
 void multiply_codes(const RoundedGroup* x, int64_t stride, const Format& format, const Pass& pass) {

@@ -11,24 +11,24 @@ namespace {
 
 // A thread multiplies up to kRunTiles tiles of rows by one chunk of a panel before it moves on.
 // The chunk and the one being prefetched stay in L2 meanwhile.
-constexpr int64_t kRunTiles = 16;
+constexpr int64_t kRunTiles = 44;
 constexpr int64_t kChunkBytes = 128 << 10;
-// With more rows than one run, they no longer stay in L2. Each tile then goes through several panels in turn, so that
-// a path with narrow panels reads the rows no more often than one with wide panels.
-constexpr int64_t kBandPanels = 64 / kTileColumns;
-// With a single tile, no weight is read twice and the prefetch runs just ahead of the reads.
-constexpr int64_t kStreamAheadBytes = 4 << 10;
+// Many rows no longer stay in L2. Each tile then goes through several panels in turn, so that a path with narrow panels
+// reads the rows no more often than one with wide panels.
+constexpr int64_t kManyRows = 48, kBandPanels = 64 / kTileColumns;
 
 // It prefetches Lines lines in each step.
 template <class T, int Rows, int Vectors, int Lines>
-__attribute__((noinline)) void multiply(const typename Product<T>::Operand* x, int64_t stride, Pass pass) {
+__attribute__((noinline)) void multiply(const typename Product<T>::Operand* x, int64_t stride, const Pass& pass) {
   constexpr int kPack = Product<T>::kPack;
   const T* weights = reinterpret_cast<const T*>(pass.weights);
   Tile<T, Rows, Vectors> tile;
   pass.resume ? tile.resume(pass.sums, kTileColumns) : tile.clear();
-  for (; pass.steps > 0; pass.steps--, x += kPack, weights += kTileColumns * kPack, pass.ahead += pass.pace) {
+  const char* ahead = pass.ahead;
+  for (int64_t steps = pass.steps, pace = pass.pace; steps > 0;
+       steps--, x += kPack, weights += kTileColumns * kPack, ahead += pace) {
     UNROLLED for (int line = 0; line < Lines; line++)
-      prefetch_to_l2(pass.ahead + line * kCacheLine);
+      prefetch_to_l2(ahead + line * kCacheLine);
     tile.step(x, stride, [&](int v) { return weights + v * kLanes * kPack; });
   }
   tile.save(pass.sums, kTileColumns);
@@ -71,6 +71,7 @@ __attribute__((noinline)) void activate_tile(Activation activation, bool gated, 
   });
 }
 
+// One matrix's product.
 template <class T, class Out>
 struct Linear {
   using Operand = typename Product<T>::Operand;
@@ -85,22 +86,26 @@ struct Linear {
 
   const int64_t steps = matrix.steps(), step_bytes = matrix.step_bytes(), step_inputs = matrix.step_inputs();
   const int64_t runs = ceil_div(ceil_div(rows, kTileRows), kRunTiles);  // For each band of panels.
-  const int64_t band = runs > 1 ? kBandPanels : 1;
-  const int64_t chunk_steps = ceil_div(steps, ceil_div(steps, kChunkBytes / band / step_bytes));
+  const int64_t band = rows > kManyRows ? kBandPanels : matrix.compact ? panels_at_once(rows) : 1;
+  const int64_t held_step_bytes = matrix.compact ? kUnitValues * sizeof(BFloat16) : step_bytes;
+  const int64_t chunk_steps = ceil_div(steps, ceil_div(steps, kChunkBytes / band / held_step_bytes));
   const int64_t run_tiles = ceil_div(ceil_div(rows, kTileRows), runs);
   const int64_t tiles = runs * run_tiles;
 
   // Rows are spread evenly over the tiles, since a tile of one or two rows wastes its loads.
   int64_t first_row(int64_t tile) const { return rows * tile / tiles; }
 
-  void run(Pool& pool) const {
-    pool.for_runs(ceil_div(matrix.panels(), band) * tiles, run_tiles, 1,
-                  [&](int64_t begin, int64_t end) { run_band(begin / tiles * band, begin % tiles, end - begin); });
-  }
+  int64_t all_runs() const { return ceil_div(matrix.panels(), band) * runs; }
+
+  // The tiles are counted band by band. These lie in one run.
+  void run_tiles_from(int64_t begin, int64_t count) const { run_band(begin / tiles * band, begin % tiles, count); }
 
   void run_band(int64_t first_panel, int64_t first_tile, int64_t count) const {
     alignas(kCacheLine) float all_sums[kRunTiles][kBandPanels][kTileRows * kTileColumns];
     const int64_t end_panel = std::min(first_panel + band, matrix.panels()), pace = ceil_div(step_bytes, count);
+    if (matrix.compact && tiles == 1) return stream_compact(first_panel, end_panel, all_sums[0][0]);
+    static thread_local Scratch<BFloat16> space;
+    BFloat16* decoded = matrix.compact ? space.get(band * (chunk_steps + 1) * kUnitValues) : nullptr;
     for (int64_t step = 0; step < steps; step += chunk_steps) {
       const int64_t length = std::min(chunk_steps, steps - step);
       const bool last = step + length == steps;
@@ -112,16 +117,46 @@ struct Linear {
         const int64_t row = first_row(first_tile + i), height = first_row(first_tile + i + 1) - row;
         for (int64_t panel = first_panel; panel < end_panel; panel++) {
           if (last) prefetch_ending(panel, row, height);
-          const char* chunk = matrix.panel<char>(panel) + step * step_bytes;
+          const char* chunk = static_cast<const char*>(matrix.data) + (panel * steps + step) * step_bytes;
           const bool half_empty = !matrix.gated && matrix.outputs - panel * kTileColumns <= kTileColumns / 2;
           float* sums = all_sums[i][panel - first_panel];
           // The tiles share the work of fetching the next chunk, so memory is busy for as long as they are.
           const char* ahead = chunk + onward + i * length * pace;
-          multiply_tile(row, step * step_inputs, {height, length, chunk, half_empty, sums, step > 0, ahead, pace});
+          const Pass pass{height, length, chunk, half_empty, sums, step > 0, ahead, pace};
+          if (decoded)
+            multiply_decoding(row, panel, step, pass, decoded + (panel - first_panel) * (length + 1) * kUnitValues,
+                              i == 0);
+          else
+            multiply_tile(row, step * step_inputs, pass);
           if (last) finish(panel, row, height, sums);
         }
       }
     }
+  }
+
+  void stream_compact(int64_t first_panel, int64_t end_panel, float* sums) const {
+    CompactReader readers[panels_at_once(1)];
+    for (int64_t panel = first_panel; panel < end_panel; panel++) {
+      readers[panel - first_panel] = matrix.reader(panel);
+      prefetch_ending(panel, 0, rows);
+    }
+    const char* ahead = readers[0].data + std::min(kStreamAheadBytes, steps * step_bytes);
+    multiply_compact(x.row<Product<BFloat16>::Operand>(0), x.stride, {readers, size_t(end_panel - first_panel)},
+                     {rows, steps, readers[0].data, false, sums, false, ahead, step_bytes}, nullptr);
+    for (int64_t panel = first_panel; panel < end_panel; panel++, sums += kTileRows * kTileColumns)
+      finish(panel, 0, rows, sums);
+  }
+
+  // A run's first tile decodes the chunk, and the others read what it leaves.
+  void multiply_decoding(int64_t row, int64_t panel, int64_t step, Pass pass, BFloat16* decoded, bool first) const {
+    const auto* operands = x.row<Product<BFloat16>::Operand>(row) + step * step_inputs;
+    if (first) {
+      CompactReader reader = matrix.reader(panel, step);
+      return multiply_compact(operands, x.stride, {&reader, 1}, pass, decoded);
+    }
+    pass.weights = reinterpret_cast<const char*>(decoded);
+    pass.steps *= kUnitInputs / 2, pass.pace = ceil_div(pass.pace, kUnitInputs / 2);
+    multiply_values<BFloat16>(operands, x.stride, pass);
   }
 
   void multiply_tile(int64_t row, int64_t input, const Pass& pass) const {
@@ -162,21 +197,45 @@ struct Linear {
   }
 };
 
+template <class T, class Out>
+void multiply_all(Pool& pool, View x, std::span<const MatrixRows> parts, View out, Activation activation, bool add,
+                  std::span<const AdapterRun> adapter_runs) {
+  constexpr bool kTakesFloats = std::is_same_v<typename Product<T>::Operand, float>;
+  const std::span rounded = round_inputs(pool, x, parts);
+  auto needs_floats = [&](const MatrixRows& part) {
+    return part.matrix->format.float8 || (kTakesFloats && (!part.matrix->format.bits || !adapter_runs.empty()));
+  };
+  const View wide = std::ranges::any_of(parts, needs_floats) ? as_floats(pool, x, parts.back().end) : x;
+  const LowRankTerms<T> low_rank(pool, kTakesFloats ? wide : x, parts[0].matrix->adapters, adapter_runs);
+  auto product = [&](size_t index) {
+    const auto& [matrix, begin, end] = parts[index];
+    const View own = (needs_floats(parts[index]) ? wide : x).from_row(begin);
+    return Linear<T, Out>{own, out.from_row(begin), rounded[index], *matrix, end - begin, activation, add, low_rank};
+  };
+  if (parts.size() == 1) {
+    const auto only = product(0);
+    return pool.for_runs(only.all_runs() * only.run_tiles, only.run_tiles, 1,
+                         [&](int64_t begin, int64_t end) { only.run_tiles_from(begin, end - begin); });
+  }
+  // One expert alone would have too few panels for many threads.
+  std::vector<Linear<T, Out>> products;
+  std::vector<int64_t> starts{0};
+  for (size_t index = 0; index < parts.size(); index++)
+    starts.push_back(starts.back() + products.emplace_back(product(index)).all_runs());
+  pool.for_each(starts.back(), 1, [&](int64_t run) {
+    const int64_t index = std::ranges::upper_bound(starts, run) - starts.begin() - 1, tiles = products[index].run_tiles;
+    products[index].run_tiles_from((run - starts[index]) * tiles, tiles);
+  });
+}
+
 }  // namespace
 
-void linear(Pool& pool, View x, const Matrix& matrix, View out, int64_t rows, Activation activation, bool add,
+void linear(Pool& pool, View x, std::span<const MatrixRows> parts, View out, Activation activation, bool add,
             std::span<const AdapterRun> adapter_runs) {
-  const bool float8 = matrix.format.float8;
-  const RoundedGroup* rounded = matrix.format.bits && !float8 ? round_inputs(pool, x, rows, matrix) : nullptr;
-  with_type(matrix.dtype, [&]<class T>(T) {
-    constexpr bool kTakesFloats = std::is_same_v<typename Product<T>::Operand, float>;
-    if (kTakesFloats && (!rounded || !adapter_runs.empty())) x = as_floats(pool, x, rows);
-    const LowRankTerms<T> low_rank(pool, x, matrix.adapters, adapter_runs);
-    if (float8) x = as_floats(pool, x, rows);
-    if (out.dtype == Dtype::float32)
-      Linear<T, float>{x, out, rounded, matrix, rows, activation, add, low_rank}.run(pool);
-    else
-      Linear<T, typename Product<T>::Input>{x, out, rounded, matrix, rows, activation, add, low_rank}.run(pool);
+  if (parts.empty()) return;
+  with_type(parts[0].matrix->dtype, [&]<class T>(T) {
+    if (out.dtype == Dtype::float32) return multiply_all<T, float>(pool, x, parts, out, activation, add, adapter_runs);
+    multiply_all<T, typename Product<T>::Input>(pool, x, parts, out, activation, add, adapter_runs);
   });
 }
 

@@ -60,6 +60,73 @@ void pack_column(Matrix& matrix, int64_t panel, int64_t column, int64_t row, Cod
   }
 }
 
+constexpr int64_t kBand = 64;  // Of depth: what is being written stays in L1.
+
+// It leaves the padding as it is.
+template <class T>
+void pack_band(const Matrix& matrix, View weight, int64_t panel, int64_t band, T* to) {
+  constexpr int kPack = Product<T>::kPack;
+  const int64_t end = std::min(band + kBand, matrix.depth);
+  for (int64_t column = 0; column < kTileColumns; column++) {
+    const int64_t row = source_row(matrix, panel, column);
+    if (row < 0) continue;
+    const T* from = weight.row<T>(row);
+    T* at = to + packed_offset<T>(column, 0);
+    int64_t depth = band;
+    for (; depth + kPack <= end; depth += kPack, at += kTileColumns * kPack)
+      std::memcpy(at, from + depth, kPack * sizeof(T));
+    std::copy(from + depth, from + end, at);
+  }
+}
+
+void pack_compact(Pool& pool, Matrix& matrix, View weight) {
+  Compact& compact = *matrix.compact;
+  std::vector<std::vector<Exception>> found(matrix.panels());
+  pool.for_each(matrix.panels(), 1, [&](int64_t panel) {
+    BFloat16 plain[kBand * kTileColumns];
+    std::ranges::fill(plain, BFloat16(compact.high_bytes[0] << 8));  // Zeros in the unused columns would be exceptions.
+    for (int64_t band = 0; band < matrix.depth; band += kBand) {
+      pack_band(matrix, weight, panel, band, plain);
+      const int64_t first = band / kUnitInputs, units = std::min(kBand, matrix.depth - band) / kUnitInputs;
+      compact.encode(plain, first, units, matrix.panel<char>(panel) + first * kUnitBytes, found[panel]);
+    }
+  });
+  compact.starts = {0};
+  for (const auto& own : found) {
+    compact.exceptions.insert(compact.exceptions.end(), own.begin(), own.end());
+    compact.exceptions.push_back(kNoMoreExceptions);
+    compact.starts.push_back(compact.exceptions.size());
+  }
+  compact.exceptions.shrink_to_fit();
+}
+
+template <class T>
+void widen_column(const Matrix& matrix, int64_t panel, int64_t column, T* to) {
+  const Format& format = matrix.format;
+  const int low = low_bits(format.bits), high = format.bits - low;
+  const char* block = matrix.panel<char>(panel);
+  for (int64_t step = 0; step < matrix.steps(); step++, block += format.block_bytes(), to += kGroup) {
+    const auto* codes = reinterpret_cast<const uint8_t*>(block + format.header_bytes()) + 4 * column;
+    auto bits = [&](const uint8_t* plane, int width, int at) {
+      return plane[at / 4 * width / 8 * 4 * kTileColumns + at % 4] >> at / 4 * width % 8 & ((1 << width) - 1);
+    };
+    float levels[kGroup];
+    for (int at = 0; at < kGroup; at++)
+      levels[at] = bits(codes, low, at) | (high ? bits(codes + 4 * low * kTileColumns, high, at) << low : 0);
+    const float scale = load(reinterpret_cast<const Float16*>(block) + column, 1)[0];
+    const float zero = uint8_t(block[sizeof(Float16) * kTileColumns + column]) * format.zero_step;
+    for (int at = 0; at < kGroup; at += kLanes) store(to + at, (load(levels + at) - zero) * scale);
+  }
+}
+
+template <class T>
+void read_column(const Matrix& matrix, int64_t panel, int64_t column, T* to) {
+  if (matrix.format.bits) return widen_column(matrix, panel, column, to);
+  if (matrix.compact) return matrix.reader(panel).read_column(matrix.steps(), column, reinterpret_cast<BFloat16*>(to));
+  const T* from = matrix.panel<T>(panel);
+  for (int64_t depth = 0; depth < matrix.depth; depth++) to[depth] = from[packed_offset<T>(column, depth)];
+}
+
 }  // namespace
 
 void pack(Pool& pool, Matrix& matrix, Codes weight) {
@@ -79,23 +146,11 @@ std::vector<float> by_column(const Matrix& matrix, std::span<const float> values
 }
 
 void pack(Pool& pool, Matrix& matrix, View weight) {
+  if (matrix.compact) return pack_compact(pool, matrix, weight);
   with_type(matrix.dtype, [&]<class T>(T) {
-    constexpr int64_t kBand = 64;  // Of depth: what is being written stays in L1.
     pool.for_each(matrix.panels(), 1, [&](int64_t panel) {
-      T* to = matrix.panel<T>(panel);
       for (int64_t band = 0; band < matrix.depth; band += kBand)
-        for (int64_t column = 0; column < kTileColumns; column++) {
-          const int64_t row = source_row(matrix, panel, column);
-          if (row < 0) continue;
-          const T* from = weight.row<T>(row);
-          constexpr int kPack = Product<T>::kPack;
-          const int64_t end = std::min(band + kBand, matrix.depth);
-          T* at = to + packed_offset<T>(column, band);
-          int64_t depth = band;
-          for (; depth + kPack <= end; depth += kPack, at += kTileColumns * kPack)
-            std::memcpy(at, from + depth, kPack * sizeof(T));
-          std::copy(from + depth, from + end, at);
-        }
+        pack_band(matrix, weight, panel, band, matrix.panel<T>(panel) + band * kTileColumns);
     });
   });
 }
@@ -109,18 +164,24 @@ void adapt(Matrix& matrix, int32_t adapter, View down, View up) {
   matrix.adapters.insert_or_assign(adapter, LowRank(down, up, rows));
 }
 
+bool is_table(const Matrix& matrix) {
+  const Format& format = matrix.format;
+  const bool rounded = format.scales == Number::float16 && format.offsets == Number::uint8 && !format.minimums &&
+                       !format.nested && !format.table_bits && format.span == kGroup;
+  const bool bare = matrix.order.empty() && matrix.gains.empty() && matrix.input_gains.empty();
+  return !matrix.gated && bare && (!format.bits || rounded);
+}
+
 void embed(Pool& pool, const Matrix& matrix, std::span<const int32_t> ids, View out, bool add) {
   for (int32_t id : ids) require(id >= 0 && id < matrix.outputs, "an id is outside the embedding table");
   with_type(matrix.dtype, [&]<class T>(T) {
     pool.for_each(ids.size(), 4, [&](int64_t row) {
-      const T* panel = matrix.panel<T>(ids[row] / kTileColumns);
-      for (int64_t depth = 0; depth < matrix.depth; depth += kLanes) {
-        const int64_t width = std::min<int64_t>(kLanes, matrix.depth - depth);
-        T values[kLanes] = {};
-        for (int lane = 0; lane < width; lane++)
-          values[lane] = panel[packed_offset<T>(ids[row] % kTileColumns, depth + lane)];
-        float* to = out.row<float>(row) + depth;
-        store(to, add ? load(values) + load(to, width) : load(values), width);
+      static thread_local Scratch<T> space;
+      T* values = space.get(matrix.steps() * matrix.step_inputs());
+      read_column(matrix, ids[row] / kTileColumns, ids[row] % kTileColumns, values);
+      for (int64_t at = 0, left = matrix.depth; left > 0; at += kLanes, left -= kLanes) {
+        float* to = out.row<float>(row) + at;
+        store(to, add ? load(values + at, left) + load(to, left) : load(values + at, left), left);
       }
     });
   });

@@ -12,6 +12,7 @@
 #include <map>
 
 #include "integer_product.h"
+#include "kv_cache.h"
 #include "probe.h"
 #include "program.h"
 #include "quantize.h"
@@ -35,10 +36,12 @@ Dtype dtype_of(const Tensor& tensor) {
   return bits == 16 ? Dtype::float16 : Dtype::float32;
 }
 
-View view(const Tensor& tensor) {
+View view(const Tensor& tensor, Dtype dtype) {
   require(tensor.shape(1) <= 1 || tensor.stride(1) == 1, "a tensor's rows are not contiguous");
-  return {tensor.data(), dtype_of(tensor), int64_t(tensor.shape(0)), int64_t(tensor.shape(1)), tensor.stride(0)};
+  return {tensor.data(), dtype, int64_t(tensor.shape(0)), int64_t(tensor.shape(1)), tensor.stride(0)};
 }
+
+View view(const Tensor& tensor) { return view(tensor, dtype_of(tensor)); }
 
 template <class T>
 T field(nb::handle object, const char* name) {
@@ -63,7 +66,7 @@ Matrix make_matrix(Pool& pool, Matrix matrix, auto weight, std::optional<Floats>
   require(!bias || int64_t(bias->size()) == matrix.outputs, "the bias does not fit the weight");
   require(!matrix.gated || matrix.outputs % 2 == 0, "a gated matrix has two equal halves");
   matrix.outputs /= matrix.gated ? 2 : 1;
-  const size_t size = matrix.panels() * matrix.steps() * matrix.step_bytes();
+  const size_t size = matrix.packed_bytes();
   const auto storage = nb::cast<nb::ndarray<uint8_t, nb::c_contig, nb::device::cpu>>(allocate(size));
   require(storage.size() == size, "the storage does not fit the matrix");
   matrix.data = storage.data();
@@ -75,7 +78,11 @@ Matrix make_matrix(Pool& pool, Matrix matrix, auto weight, std::optional<Floats>
 
 Matrix pack_values(Pool& pool, Tensor weight, std::optional<Floats> bias, bool gated, nb::callable allocate) {
   const View source = view(weight);
-  const Matrix matrix{.dtype = source.dtype, .outputs = source.rows, .depth = source.columns, .gated = gated};
+  Matrix matrix{.dtype = source.dtype, .outputs = source.rows, .depth = source.columns, .gated = gated};
+  {
+    nb::gil_scoped_release unlocked;
+    matrix.compact = Compact::choose(pool, source);
+  }
   return make_matrix(pool, matrix, source, bias, allocate);
 }
 
@@ -90,7 +97,8 @@ Format read_format(nb::handle from) {
                 .minimums = offsets == "minimums",
                 .nested = field<bool>(from, "nested"),
                 .float8 = field<bool>(from, "float8"),
-                .zero = field<float>(from, "zero")};
+                .zero = field<float>(from, "zero"),
+                .zero_step = field<float>(from, "zero_step")};
   if (offsets) format.offsets = format.minimums && !format.nested ? Number::float16 : Number::uint8;
   if (const auto table = field<std::vector<uint8_t>>(from, "table"); table.size() == format.table.size()) {
     std::ranges::copy(table, format.table.begin());
@@ -129,17 +137,27 @@ Matrix pack_codes(Pool& pool, nb::handle weight, ByteRows codes, ByteRows scales
                      bytes_of(outer, format.nested ? count / kNest * 2 * sizeof(Float16) : 0)};
   const std::vector<float> gains = floats(weight, "gains");
   require(gains.empty() || std::ssize(gains) == matrix.outputs, "the gains do not fit the weight");
+  matrix.input_gains = floats(weight, "input_gains");
+  if (!matrix.input_gains.empty()) {
+    require(std::ssize(matrix.input_gains) == matrix.depth && matrix.order.empty() && !format.float8,
+            "the input gains do not fit the weight");
+    matrix.input_gains.resize(matrix.steps() * format.step_inputs());
+  }
   matrix = make_matrix(pool, matrix, stored, bias, allocate);
   matrix.gains = by_column(matrix, gains);
   return matrix;
 }
 
-void quantize_into(Pool& pool, Tensor weight, int bits, ByteRows codes, ByteRows scales, ByteRows zeros) {
-  require(bits == 4 || bits == 8, "a code has 4 or 8 bits");
+void quantize_into(Pool& pool, Tensor weight, int bits, std::optional<Floats> input_gains, ByteRows codes,
+                   ByteRows scales, ByteRows zeros) {
+  require(bits == 4 || bits == 6 || bits == 8, "a code has 4, 6 or 8 bits");
   const View source = view(weight);
+  require(!input_gains || int64_t(input_gains->size()) == source.columns, "the input gains do not fit the weight");
   const int64_t groups = source.rows * ceil_div(source.columns, kGroup);
-  quantize(pool, source, bits,
-           {bytes_of(codes, groups * kGroup), bytes_of(scales, groups * sizeof(Float16)), bytes_of(zeros, groups)});
+  const Codes out{bytes_of(codes, groups * kGroup), bytes_of(scales, groups * sizeof(Float16)),
+                  bytes_of(zeros, groups)};
+  nb::gil_scoped_release unlocked;
+  quantize(pool, source, bits, input_gains ? input_gains->data() : nullptr, out);
 }
 
 std::shared_ptr<const Sampling> read_sampling(nb::handle sampling) {
@@ -196,7 +214,8 @@ std::optional<Norm> read_norm(nb::handle norm) {
 }
 
 Attention read_attention(nb::handle layer) {
-  return {.cache = view(field<Tensor>(layer, "cache")),
+  const auto cache = field<Tensor>(layer, "cache");
+  return {.cache = cache.dtype() == nb::dtype<int8_t>() ? view(cache, Dtype::int8) : view(cache),
           .rotary = optional_view(layer, "rotary"),
           .heads = field<int64_t>(layer, "heads"),
           .head_dim = field<int64_t>(layer, "head_dim"),
@@ -345,6 +364,7 @@ void bind(nb::module_& module) {
       .value("sigmoid", Activation::sigmoid)
       .value("clamped_swiglu", Activation::clamped_swiglu);
   nb::class_<Matrix>(module, "Matrix")
+      .def_prop_ro("nbytes", &Matrix::bytes)
       .def("adapt", [](Matrix& self, int32_t id, Tensor down, Tensor up) { adapt(self, id, view(down), view(up)); })
       .def("forget", [](Matrix& self, int32_t id) { self.adapters.erase(id); });
   nb::class_<Pool>(module, "Pool")

@@ -20,6 +20,7 @@ class Pool {
   // The threads start with the first loop that needs them. A process may be forked only while they are stopped.
   void stop_threads();
 
+  int threads() const { return threads_; }
   bool spins() const { return spin_; }
 
   // Calls body(begin, end) on runs that cover [0, count) and never cross a multiple of `grain`.

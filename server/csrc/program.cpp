@@ -1,6 +1,7 @@
 #include "program.h"
 
 #include "elementwise.h"
+#include "kv_cache.h"
 
 namespace tokenloom::KERNEL_PATH {
 namespace {
@@ -17,7 +18,9 @@ void check_product(View x, const Matrix& matrix, View out) {
 void check_attention(const Attention& layer) {
   require(layer.heads > 0 && layer.first_head >= 0 && layer.first_head < layer.group, "attention: no such heads");
   require(layer.scale > 0, "attention: the scale must be positive");
-  require(layer.cache.columns == layer.kv_heads() * head_block_elements(layer.head_dim),
+  const bool int8 = layer.cache.dtype == Dtype::int8;
+  require(!int8 || layer.head_dim <= 1024, "attention: the heads are too wide for int8");
+  require(layer.cache.columns == layer.kv_heads() * head_block_elements(layer.head_dim, int8),
           "attention: the cache does not fit");
   require(layer.rotary.dtype == Dtype::float32 && layer.rotary.columns <= layer.head_dim,
           "attention: the rotary table does not fit");
@@ -36,8 +39,7 @@ void check_attention(const Attention& layer) {
 }  // namespace
 
 void Program::embed(const Matrix& table, View out, bool by_position) {
-  require(!table.gated && !table.format.bits && holds(out, Dtype::float32, table.depth),
-          "embed: the output does not fit the table");
+  require(is_table(table) && holds(out, Dtype::float32, table.depth), "embed: the output does not fit the table");
   append({out}, [=, this, &table](const Batch& batch) {
     KERNEL_PATH::embed(pool_, table, by_position ? batch.positions : batch.ids, out, by_position);
   });
@@ -64,7 +66,8 @@ void Program::norm(View x, Norm norm, View out) {
 void Program::linear(View x, const Matrix& matrix, View out, Activation activation, bool add) {
   check_product(x, matrix, out);
   append({x, out}, [=, this, &matrix](const Batch& batch) {
-    KERNEL_PATH::linear(pool_, x, matrix, out, batch.rows(), activation, add, batch.adapter_runs);
+    const MatrixRows all{&matrix, 0, batch.rows()};
+    KERNEL_PATH::linear(pool_, x, {&all, 1}, out, activation, add, batch.adapter_runs);
   });
 }
 
@@ -79,7 +82,7 @@ void Program::write_cache(View keys_and_values, Attention layer) {
 void Program::attention(View queries, Attention layer, View out) {
   check_attention(layer);
   require(holds(queries, Dtype::float32, layer.heads * layer.head_dim), "attention: the input does not fit");
-  require(holds(out, operand_dtype(layer.cache.dtype), queries.columns), "attention: the output does not fit");
+  require(out.dtype != Dtype::float16 && out.columns == queries.columns, "attention: the output does not fit");
   append({queries, out}, [=, this](const Batch& batch) { attend(pool_, layer, batch, queries, out); });
 }
 
@@ -153,7 +156,10 @@ void Program::route(View logits, View x, Routing& routing, View spread) {
 void Program::expert_linear(View x, std::vector<const Matrix*> matrices, const Routing& routing, View out,
                             Activation activation) {
   require(std::ssize(matrices) == routing.experts, "expert_linear: it takes a matrix for each expert");
-  for (const Matrix* matrix : matrices) check_product(x, *matrix, out);
+  for (const Matrix* matrix : matrices) {
+    check_product(x, *matrix, out);
+    require(matrix->dtype == matrices[0]->dtype, "expert_linear: the matrices differ in their dtype");
+  }
   for (View buffer : {x, out}) holds_slots(buffer, routing);
   append({}, [=, this, &routing](const Batch&) {
     KERNEL_PATH::expert_linear(pool_, x, matrices, routing, out, activation);

@@ -10,9 +10,8 @@ struct Groups {
   Vec values[kGroup];
   float top;  // The highest code.
 
-  // A value's code, less the zero point.
-  ALWAYS_INLINE Vec level(int at, Vec factor, Vec zero) const {
-    return min(max(round(values[at] * factor), -zero), top - zero);
+  ALWAYS_INLINE Vec code(int at, Vec factor, Vec zero) const {
+    return min(max(round(madd(values[at], factor, zero)), Vec{}), splat(top));
   }
 };
 
@@ -20,37 +19,45 @@ struct Grid {
   Vec scale, zero;
 };
 
-// Spreads each group's range over a few more or fewer steps than the codes have, fits a scale to each such rounding
-// by least squares, and keeps the closest. With 8 bits there is next to nothing to gain.
+// Lets each end of a group's range lie a little inside or outside the last code, fits a line to each such rounding by
+// least squares, and keeps the closest. With 8 bits there is next to nothing to gain.
 Grid choose_grid(const Groups& groups, bool search) {
-  Vec low{}, high{};
-  for (Vec value : groups.values) low = min(value, low), high = max(value, high);
-  const Vec range = max(high - low, splat(1e-20f));
-  Grid best{range / groups.top, round(-low * groups.top / range)};
+  Vec low{}, high{}, total{};
+  for (Vec value : groups.values) low = min(value, low), high = max(value, high), total += value;
+  const Vec range = max(high - low, splat(1e-20f)), mean = total * (1.0f / kGroup);
+  Grid best{range / groups.top, -low * groups.top / range};
   if (!search) return best;
   Vec best_fit{};
-  for (float excess : {-1.0f, -0.6f, -0.3f, 0.0f, 0.25f, 0.5f, 0.75f, 1.0f, 1.4f}) {
-    const Vec factor = (groups.top + excess) / range;
-    const Vec zero = min(max(round(-low * factor - excess / 2), Vec{}), splat(groups.top));
-    Vec products{}, squares = splat(1e-20f);
-    for (int at = 0; at < kGroup; at++) {
-      const Vec level = groups.level(at, factor, zero);
-      products = madd(level, groups.values[at], products);
-      squares = madd(level, level, squares);
+  for (float below : {-0.3f, 0.3f})
+    for (float above : {-0.35f, 0.05f, 0.45f}) {
+      const Vec factor = (groups.top + below + above) / range, zero = -low * factor - below;
+      Vec codes{}, squares{}, products{};
+      for (int at = 0; at < kGroup; at++) {
+        const Vec code = groups.code(at, factor, zero);
+        codes += code;
+        squares = madd(code, code, squares);
+        products = madd(code, groups.values[at], products);
+      }
+      const Vec covariance = products - codes * mean, variance = squares - codes * codes * (1.0f / kGroup);
+      const Vec scale = covariance / variance, fit = scale * covariance,
+                fitted = codes * (1.0f / kGroup) - mean / scale;
+      // A zero point's byte holds only so much, and a fit that is NaN fails too.
+      const Ints better = fit > best_fit && variance > 0 && scale > 0 && fitted >= 0 && fitted <= groups.top + 0.5f;
+      best = {better ? scale : best.scale, better ? fitted : best.zero};
+      best_fit = better ? fit : best_fit;
     }
-    const Vec scale = products / squares, fit = scale * products;
-    best = {fit > best_fit ? scale : best.scale, fit > best_fit ? zero : best.zero};
-    best_fit = max(best_fit, fit);
-  }
   return best;
 }
 
 // Up to kLanes groups of one row. `count` values are there, and the rest count as zeros.
 template <class T>
-void quantize_groups(const T* weights, int64_t count, int code_bits, Codes out) {
+void quantize_groups(const T* weights, int64_t count, int code_bits, const float* gains, Codes out) {
   Groups groups{.values = {}, .top = float((1 << code_bits) - 1)};
   float widened[kLanes * kGroup] = {};
-  for (int64_t at = 0; at < count; at += kLanes) store(widened + at, load(weights + at, count - at));
+  for (int64_t at = 0; at < count; at += kLanes) {
+    const Vec values = load(weights + at, count - at);
+    store(widened + at, gains ? values / load(gains + at, count - at) : values, count - at);
+  }
   Vec poison{};
   for (int at = 0; at < kGroup; at++) {
     UNROLLED for (int lane = 0; lane < kLanes; lane++)
@@ -58,11 +65,13 @@ void quantize_groups(const T* weights, int64_t count, int code_bits, Codes out) 
     poison += groups.values[at] * 0;
   }
 
-  const Grid grid = choose_grid(groups, code_bits == 4);
+  const Grid grid = choose_grid(groups, code_bits < 8);
+  const float zero_step = (1 << code_bits) / 256.0f;
+  const Vec zero = round(grid.zero / zero_step);
   Float16 scales[kLanes];
   uint8_t zeros[kLanes];
   store(scales, max(grid.scale, splat(0x1p-24f)) + poison);  // The least that float16 holds.
-  store_bytes(zeros, __builtin_convertvector(grid.zero, Ints));
+  store_bytes(zeros, __builtin_convertvector(zero, Ints));
   const int64_t lanes = ceil_div(count, kGroup);
   std::memcpy(out.scales, scales, lanes * sizeof(Float16));
   std::copy_n(zeros, lanes, out.offsets);
@@ -71,7 +80,7 @@ void quantize_groups(const T* weights, int64_t count, int code_bits, Codes out) 
   for (int at = 0; at < kGroup; at += 4) {
     Bits four{};
     UNROLLED for (int byte = 0; byte < 4; byte++) {
-      const Ints code = __builtin_convertvector(groups.level(at + byte, factor, grid.zero) + grid.zero, Ints);
+      const Ints code = __builtin_convertvector(groups.code(at + byte, factor, zero * zero_step), Ints);
       four |= Bits(code & int32_t(groups.top)) << 8 * byte;
     }
     for (int lane = 0; lane < lanes; lane++) write<uint32_t>(out.codes + lane * kGroup + at, four[lane]);
@@ -80,14 +89,15 @@ void quantize_groups(const T* weights, int64_t count, int code_bits, Codes out) 
 
 }  // namespace
 
-void quantize(Pool& pool, View weight, int code_bits, Codes out) {
+void quantize(Pool& pool, View weight, int code_bits, const float* input_gains, Codes out) {
   const int64_t groups = ceil_div(weight.columns, kGroup);
   with_type(weight.dtype, [&]<class T>(T) {
     pool.for_each(weight.rows, 16, [&](int64_t row) {
       for (int64_t input = 0; input < weight.columns; input += kLanes * kGroup) {
         const int64_t at = row * groups + input / kGroup;
         quantize_groups(weight.row<T>(row) + input, std::min<int64_t>(kLanes * kGroup, weight.columns - input),
-                        code_bits, {out.codes + at * kGroup, out.scales + at * sizeof(Float16), out.offsets + at});
+                        code_bits, input_gains ? input_gains + input : nullptr,
+                        {out.codes + at * kGroup, out.scales + at * sizeof(Float16), out.offsets + at});
       }
     });
   });

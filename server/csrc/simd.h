@@ -1,4 +1,4 @@
-// The vector type that every kernel is written over. All that differs by instruction set is here.
+// The vector type that every kernel is written over. All that differs by instruction set is here and in simd_bytes.h.
 //
 // Every instruction set gives the same bits, because the arithmetic is defined once:
 // - Values are fp32, rounded to the nearest. Those below 2^-126 count as zero.
@@ -71,8 +71,13 @@ ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
 ALWAYS_INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
 
 // Both return `x` where it is NaN, so that a clamp never hides one.
+#if defined(__AVX2__) && !defined(__AVX512F__)  // With a constant bound, GCC would compare and blend.
+ALWAYS_INLINE Vec max(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
+ALWAYS_INLINE Vec min(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
+#else
 ALWAYS_INLINE Vec max(Vec x, Vec bound) { return x < bound ? bound : x; }
 ALWAYS_INLINE Vec min(Vec x, Vec bound) { return x > bound ? bound : x; }
+#endif
 
 ALWAYS_INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -117,19 +122,23 @@ ALWAYS_INLINE Vec madd(Vec a, Vec b, Vec sum) {
 #endif
 }
 
+// Each lane gets the value of the lane whose number differs from its own in the bit `step`.
+ALWAYS_INLINE Vec partners(Vec x, int step) {
+#if defined(__clang__)
+  Vec swapped{};
+  UNROLLED for (int lane = 0; lane < kLanes; lane++)
+    swapped[lane] = x[lane ^ step];
+  return swapped;
+#else
+  return __builtin_shuffle(x, lane_numbers() ^ step);  // GCC would move the lanes one by one.
+#endif
+}
+
 // Folds the lanes as a fixed tree.
 template <class Combine>
 ALWAYS_INLINE float fold(Vec x, Combine combine) {
-  UNROLLED for (int step = kLanes / 2; step > 0; step /= 2) {
-#if defined(__clang__)
-    Vec partner{};
-    UNROLLED for (int lane = 0; lane < kLanes; lane++)
-      partner[lane] = x[lane ^ step];
-#else
-    const Vec partner = __builtin_shuffle(x, lane_numbers() ^ step);  // GCC would move the lanes one by one.
-#endif
-    x = combine(x, partner);
-  }
+  UNROLLED for (int step = kLanes / 2; step > 0; step /= 2)
+    x = combine(x, partners(x, step));
   return x[0];
 }
 
@@ -163,17 +172,31 @@ struct RowSum {
   }
 };
 
-// 2^x to about one unit in the last place; exactly 0 from -127 down, and infinite from 128 up.
-ALWAYS_INLINE Vec exp2(Vec x) {
-  x = min(max(x, splat(-127)), splat(128));
+// 2^x to about one unit in the last place, for x below 128; exactly 0 from -127 down. It takes the vectors in step,
+// since one alone is a chain too long for the processor to overlap with the next.
+template <int Count>
+ALWAYS_INLINE void exp2_each(Vec (&x)[Count]) {
   // Adding 1.5 * 2^23 rounds x to a whole number, left in the low bits with the exponent's bias.
   constexpr float kRounder = 12582912.0f + 127;
-  Vec rounded = x + kRounder;
-  Vec fraction = x - (rounded - kRounder);
-  Vec series = splat(1.5403530e-4f);  // The Taylor series, ln(2)^n / n! from n = 6 down.
-  UNROLLED for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f})
-    series = madd(series, fraction, splat(term));
-  return series * Vec(Bits(rounded) << 23);
+  Vec powers[Count], series[Count];
+  UNROLLED for (int v = 0; v < Count; v++) {
+    x[v] = max(x[v], splat(-127));
+    const Vec rounded = x[v] + kRounder;
+    x[v] -= rounded - kRounder;
+    powers[v] = Vec(Bits(rounded) << 23);
+    series[v] = splat(1.5403530e-4f);  // The Taylor series, ln(2)^n / n! from n = 6 down.
+  }
+  UNROLLED for (float term : {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.0f}) UNROLLED
+    for (int v = 0; v < Count; v++) series[v] = madd(series[v], x[v], splat(term));
+  UNROLLED for (int v = 0; v < Count; v++)
+    x[v] = series[v] * powers[v];
+}
+
+// It is infinite from 128 up.
+ALWAYS_INLINE Vec exp2(Vec x) {
+  Vec one[] = {min(x, splat(128))};
+  exp2_each(one);
+  return one[0];
 }
 
 // cap * tanh(x / cap)
@@ -269,6 +292,18 @@ ALWAYS_INLINE void store(T* to, Vec x, int64_t available) {
   std::memcpy(to, padded, available * sizeof(T));
 }
 
+// For where a tile leaves no register for the mask.
+template <uint32_t Mask>
+ALWAYS_INLINE Bits mask_from_memory(Bits x) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  static constexpr Bits kMask = Bits{} + Mask;
+  asm("vpand %2, %1, %0" : "=x"(x) : "x"(x), "m"(kMask));
+  return x;
+#else
+  return x & Mask;
+#endif
+}
+
 // How values stored as T are multiplied. Each lane consumes kPack values in a step, in kPasses instructions. Buffers
 // hold the activations as Input, and the loop reads them as Operand.
 template <class T>
@@ -289,16 +324,9 @@ struct PlainBFloat16Product {
   using Operand = float;
   static constexpr int kPack = 2, kPasses = 2;
   static ALWAYS_INLINE void keep(float* to, Vec x) { store(to, round_to_bfloat16(x)); }
-  static ALWAYS_INLINE Vec stored(const BFloat16* from, int pass) {
-    Bits pairs = read<Bits>(from);
-    if (pass == 1) return Vec(pairs << 16);
-#if defined(__AVX2__) && !defined(__AVX512F__)
-    static constexpr Bits kHighHalves = Bits{} + 0xffff0000;
-    asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHighHalves));  // A tile leaves no register for the mask.
-    return Vec(pairs);
-#else
-    return Vec(pairs & 0xffff0000);
-#endif
+  static ALWAYS_INLINE Vec stored(const BFloat16* from, int pass) { return of_pairs(read<Bits>(from), pass); }
+  static ALWAYS_INLINE Vec of_pairs(Bits pairs, int pass) {
+    return Vec(pass == 1 ? pairs << 16 : mask_from_memory<0xffff0000>(pairs));
   }
   static ALWAYS_INLINE Vec operand(const float* from, int pass) { return splat(from[1 - pass]); }
   static ALWAYS_INLINE Vec add(Vec a, Vec b, Vec sum) {
@@ -321,6 +349,7 @@ struct Product<BFloat16> {
   static constexpr int kPack = 2, kPasses = 1;
   static ALWAYS_INLINE void keep(BFloat16* to, Vec x) { store(to, x); }
   static ALWAYS_INLINE Vec stored(const BFloat16* from, int) { return read<Vec>(from); }
+  static ALWAYS_INLINE Vec of_pairs(Bits pairs, int) { return Vec(pairs); }
   static ALWAYS_INLINE Vec operand(const BFloat16* from, int) { return Vec(_mm512_set1_epi32(read<int32_t>(from))); }
   static ALWAYS_INLINE Vec add(Vec a, Vec b, Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 };
@@ -349,70 +378,6 @@ class FlushToZero {
 
 // To the nearest, for values below 2^22. Adding 1.5 * 2^23 leaves no bits for a fraction.
 ALWAYS_INLINE Vec round(Vec x) { return x + 12582912.0f - 12582912.0f; }
-
-ALWAYS_INLINE Ints load_bytes(const uint8_t* from) {
-#if defined(__AVX512F__)
-  return Ints(_mm512_cvtepu8_epi32(read<__m128i>(from)));
-#elif defined(__AVX2__)
-  return Ints(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(read<int64_t>(from))));
-#else
-  return __builtin_convertvector(read<Bytes>(from), Ints);
-#endif
-}
-
-// Each lane's low byte.
-ALWAYS_INLINE void store_bytes(void* to, Ints x) { write(to, __builtin_convertvector(x, Bytes)); }
-
-// Replaces each byte, which is below 16, by that entry of a table.
-ALWAYS_INLINE Bits look_up(const uint8_t* table, Bits codes) {
-#if defined(__AVX512F__)
-  return Bits(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(read<__m128i>(table)), __m512i(codes)));
-#elif defined(__AVX2__)
-  return Bits(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(codes)));
-#elif defined(__aarch64__)
-  return Bits(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(codes)));
-#else
-  auto* bytes = reinterpret_cast<uint8_t*>(&codes);
-  for (int at = 0; at < kLanes * 4; at++) bytes[at] = table[bytes[at]];
-  return codes;
-#endif
-}
-
-// Adds to each lane's sum the products of its four unsigned levels with four signed bytes.
-struct ByteProduct {
-#if defined(__AVX512VNNI__)
-  static constexpr int kMostBits = 8;
-  static constexpr int safe_steps(int) { return 8; }
-  static ALWAYS_INLINE Ints add(Bits levels, Ints bytes, Ints sum) {
-    // With the intrinsic, GCC 12 copies each sum to another register and back.
-    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(levels), "v"(bytes));
-    return sum;
-  }
-  static ALWAYS_INLINE Ints total(Ints sum, int factor) { return sum * factor; }
-#else
-  // A lane's sum is kept as two 16-bit halves, which can take only so many steps with levels of so many bits.
-  static constexpr int kMostBits = 6;
-  static constexpr int safe_steps(int bits) { return 128 >> bits; }
-  using Shorts = int16_t __attribute__((vector_size(kLanes * 4)));
-  static ALWAYS_INLINE Ints add(Bits levels, Ints bytes, Ints sum) {
-#if defined(__AVX2__)
-    Shorts added = Shorts(sum) + Shorts(_mm256_maddubs_epi16(__m256i(levels), __m256i(bytes)));
-    asm volatile("" : "+x"(added));  // Or GCC reorders a group's additions, and keeps their terms in memory.
-    return Ints(added);
-#else
-    const Shorts a = Shorts(levels), b = Shorts(bytes);
-    return Ints(Shorts(sum) + (a & 0xff) * (b << 8 >> 8) + (a >> 8) * (b >> 8));
-#endif
-  }
-  static ALWAYS_INLINE Ints total(Ints sum, int factor) {
-#if defined(__AVX2__)
-    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(factor)));
-#else
-    return ((sum << 16 >> 16) + (sum >> 16)) * factor;
-#endif
-  }
-#endif
-};
 
 // Keeps the compiler from moving loads, stores and prefetches across it.
 ALWAYS_INLINE void keep_order() { asm volatile("" ::: "memory"); }

@@ -36,12 +36,18 @@ struct Tile {
     const T* from[Vectors];
     UNROLLED for (int v = 0; v < Vectors; v++)
       from[v] = stored(v);
+    add(operands, stride, [&](int v, int pass) { return P::stored(from[v], pass); });
+  }
+
+  // The same, where `column(v, pass)` gives what to multiply.
+  template <class Column>
+  ALWAYS_INLINE void add(const typename P::Operand* operands, int64_t stride, Column column) {
     UNROLLED for (int pass = 0; pass < P::kPasses; pass++) {
       // Or GCC keeps the weights and each row's address for the second pass, and spills sums for them.
       if (P::kPasses > 1) asm volatile("" : "+r"(operands) : : "memory");
       Vec columns[Vectors];
       UNROLLED for (int v = 0; v < Vectors; v++)
-        columns[v] = P::stored(from[v], pass);
+        columns[v] = column(v, pass);
       UNROLLED for (int r = 0; r < Rows; r++) {
         Vec operand = P::operand(operands + r * stride, pass);
         UNROLLED for (int v = 0; v < Vectors; v++)
@@ -50,6 +56,9 @@ struct Tile {
     }
   }
 };
+
+// Where no weight is read twice, the prefetch runs this far ahead of the reads.
+inline constexpr int64_t kStreamAheadBytes = 4 << 10;
 
 // A tile's way through some steps of a matrix's panel.
 struct Pass {

@@ -7,7 +7,7 @@
 
 namespace tokenloom::KERNEL_PATH {
 
-enum class Dtype { float32, float16, bfloat16 };
+enum class Dtype { float32, float16, bfloat16, int8 };  // Only a KV cache is in int8.
 
 // Calls body(T{}) with the element type that `dtype` names.
 template <class Body>
@@ -15,6 +15,11 @@ ALWAYS_INLINE auto with_type(Dtype dtype, Body body) {
   if (dtype == Dtype::bfloat16) return body(BFloat16{});
   if (dtype == Dtype::float16) return body(Float16{});
   return body(float{});
+}
+
+template <class Body>
+ALWAYS_INLINE auto with_cache_type(Dtype dtype, Body body) {
+  return dtype == Dtype::int8 ? body(int8_t{}) : with_type(dtype, body);
 }
 
 // The same for a buffer of activations, which is never in float16.

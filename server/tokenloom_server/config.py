@@ -1,5 +1,7 @@
 """What the launcher and the fork server tell each other."""
 
+import contextlib
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,7 +11,7 @@ from tokenloom_common.settings import Backend, Device, Settings
 from tokenloom_model.description import Description
 
 # Part of the fingerprint. Raise it with any change that alters a logit's or a sampled token's bits.
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 # The same, for a change to the triton backend alone.
 TRITON_NUMERICS_VERSION = 1
 
@@ -42,6 +44,7 @@ class ShardConfig:
     kernel_cache: Path | None = None  # For Triton, where it cannot write to the home folder.
     tower: Description | None = None
     images: ImageSetup | None = None
+    cpus: tuple[frozenset[int], ...] = ()  # For each of this host's ranks, if they are bound to NUMA nodes.
 
     @property
     def most_rows(self) -> int:
@@ -54,6 +57,12 @@ class ShardConfig:
     def keeps_weights(self) -> bool:
         """Whether they are loaded before the ranks are forked. Otherwise each start reads the checkpoint again."""
         return self.settings.backend is Backend.native
+
+    def bind(self, rank: int) -> None:
+        """Keeps the calling thread, and those that it starts, on the rank's CPUs."""
+        if self.cpus:
+            with contextlib.suppress(OSError):  # The container may have lost them since the start.
+                os.sched_setaffinity(0, self.cpus[rank - self.settings.own_ranks.start])
 
     def device(self, rank: int) -> str:
         """As torch names it."""

@@ -14,7 +14,7 @@ from tokenloom_server.config import Network, ShardConfig
 
 def join_ranks(config: ShardConfig, rank: int, meeting: Network | Path) -> None:
     """The ranks of a single host meet in a file."""
-    shards = config.settings.num_shard
+    shards = config.settings.shards
     interface = meeting.interface if isinstance(meeting, Network) else "lo"
     os.environ["GLOO_SOCKET_IFNAME"] = interface
     os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")

@@ -10,7 +10,6 @@ import importlib
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from tokenloom_common.child import Parent
 from tokenloom_common.settings import Settings
@@ -30,8 +29,13 @@ def main(launcher: Parent, _: Settings) -> None:
         from tokenloom_server.shard import Shard
 
         memory, own = SharedMemory() if config.settings.shares_memory else None, config.settings.own_ranks
+
+        def load(rank: int) -> Shard:
+            config.bind(rank)
+            return Shard(config, memory, rank)
+
         with ThreadPoolExecutor(len(own)) as pool:
-            loaded = dict(zip(own, pool.map(partial(Shard, config, memory), own), strict=True))
+            loaded = dict(zip(own, pool.map(load, own), strict=True))
     gc.freeze()  # Or a rank's first collection would write to, and so copy, every page of objects.
     while True:
         if isinstance(start := launcher.receive(object), Stop):  # It crossed with a `Down`.

@@ -19,7 +19,7 @@ def serve(
     _introduce(rank)
     try:
         shard = loaded or Shard(config, None, rank)
-        if config.settings.num_shard > 1:
+        if config.settings.shards > 1:
             join_ranks(config, rank, meeting)
         blocks = shard.start()
     except RuntimeError as error:

@@ -53,12 +53,13 @@ class Ranks:
 
     def __enter__(self) -> Self:
         # Where the ranks of a single host meet. It has no name, so nothing can clean it away.
-        meeting = os.memfd_create("rendezvous") if self._config.settings.num_shard > 1 and not self._network else None
+        meeting = os.memfd_create("rendezvous") if self._config.settings.shards > 1 and not self._network else None
         for index, rank in enumerate(self._config.settings.own_ranks):
             ours, theirs = Pipe()
             if not (pid := os.fork()):
                 for link in ours, self._launcher.connection, *(other.pipe for other in self._ranks):
                     link.close()
+                self._config.bind(rank)
                 logs.after_fork(f"shard {rank}", _FIRST_LOG_SLOT + index)
                 run_child(Parent(theirs), f"shard {rank}", partial(self._serve, rank, meeting))
             theirs.close()

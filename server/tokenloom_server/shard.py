@@ -43,7 +43,14 @@ class Shard:
             self.runner: Runner = FallbackRunner(config, model, backend, sampler)
         else:
             blocks = self._blocks(config.limits.max_batch_total_tokens)
-            place = Rank(backend, self._exchange, config.limits, blocks, config.settings.cpu_embedding)
+            place = Rank(
+                backend,
+                self._exchange,
+                config.limits,
+                blocks,
+                config.settings.cpu_embedding,
+                config.settings.int8_cache,
+            )
             if pools:
                 self.runner = PoolingRunner(weights := Weights(model, backend), place, plan_cache(model.architecture))
                 self._log_held(weights, model, "model")
@@ -79,11 +86,11 @@ class Shard:
 
     def _make_exchange(self, memory: SharedMemory | None) -> Exchange:
         settings = self._config.settings
-        if settings.num_shard == 1:
+        if settings.shards == 1:
             return Exchange(self.backend)
         if memory is None:
-            return CollectiveExchange(self.backend, self._rank, settings.num_shard)
-        return SharedMemoryExchange(self.backend, self._rank, settings.num_shard, memory, settings.step_timeout)
+            return CollectiveExchange(self.backend, self._rank, settings.shards)
+        return SharedMemoryExchange(self.backend, self._rank, settings.shards, memory, settings.step_timeout)
 
     def _load(self, model: Description, place: Rank) -> tuple[Transformer, Transformer | DraftHead | None]:
         config, weights = self._config, Weights(model, self.backend)
@@ -106,9 +113,10 @@ class Shard:
         return served, draft
 
     def _log_held(self, weights: Weights, description: Description, role: str) -> None:
-        held, whole = weights.held.size, description.weight_bytes(self.backend.dtype.itemsize)
+        held, whole = weights.held.size, description.parameter_count() * self.backend.dtype.itemsize
         logger.bind(shard=self._rank, weight_bytes=held, model_bytes=whole).info(
-            f"Holding {held / 1e6:,.0f} MB of weights for shard {self._rank}, {held / whole:.0%} of the {role}'s"
+            f"Holding {held / 1e6:,.0f} MB of weights for shard {self._rank}, "
+            f"{held / whole:.0%} of what the whole {role} takes in {self._config.dtype}"
         )
 
 

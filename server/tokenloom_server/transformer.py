@@ -39,7 +39,7 @@ class Transformer:
         )
         embedding = head = weights.matrix({"head": vocabulary})
         # Several ranks cut a tied table in two directions, so only a lone rank can keep one copy.
-        if exchange.ranks > 1 or not weights.tied:
+        if exchange.ranks > 1 or not weights.head_is_embedding:
             embedding = weights.table("embedding", model.vocab_size, hidden, rank.cpu_embedding)
 
         self._decoder = Stack(model, weights, rank, embedding, cache, True, keeps_hidden)

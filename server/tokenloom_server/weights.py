@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokenloom_model import parts
+from tokenloom_model.checkpoints.codes import rounded
 from tokenloom_model.checkpoints.interface import read_outputs, stored_rows
 from tokenloom_model.description import Description
 from tokenloom_model.parameters import Source
 from tokenloom_model.sharding import Rows, length
+from tokenloom_server import balancing
 from tokenloom_server.backends.interface import Backend, Matrix, Norm
 from tokenloom_server.backends.quantized import Quantized
 
@@ -26,7 +28,7 @@ _WIDENED_ROWS = 512  # Of a quantized table, at a time.
 class Held:
     """What a rank has read so far."""
 
-    size: int = 0  # In bytes.
+    size: int = 0  # Of its matrices, in bytes.
     # Each matrix, and the outputs that it has of each stored weight.
     matrices: list[tuple[Matrix, list[tuple[Source, Rows]]]] = field(default_factory=list)
 
@@ -37,8 +39,7 @@ class Weights:
         self._backend = backend
         self._prefix = ""
         self.architecture = description.architecture
-        # A lookup needs the table unquantized, and then a tied head is another matrix.
-        self.tied = description.tied and not description.format("head.weight")
+        self.head_is_embedding = description.one_table and (backend.looks_up_codes or not description.rounding)
         self.held = Held()
 
     def under(self, prefix: str) -> Self:
@@ -49,23 +50,27 @@ class Weights:
 
     def table(self, module: str, rows: int, columns: slice, on_host: bool = False) -> Matrix:
         """For looking up these columns."""
-        return self._backend.matrix(
-            self._read(f"{self._prefix}{module}.weight", slice(0, rows), columns), on_host=on_host
-        )
+        name, description = f"{self._prefix}{module}.weight", self._description
+        if name == "embedding.weight" and description.one_table and description.rounding:
+            runs = (slice(at, min(rows, at + _WIDENED_ROWS)) for at in range(0, rows, _WIDENED_ROWS))
+            pieces = (cast(Quantized, self._weight("head", run)) for run in runs)
+            weight = torch.cat([one.values()[:, columns].to("cpu", self._backend.dtype) for one in pieces])
+        else:
+            weight = self._read(name, slice(0, rows), columns)
+        return self._counted(self._backend.matrix(weight, on_host=on_host))
 
     def derived(self, weight: Tensor) -> Matrix:
         """A matrix that was computed from parameters, which no adapter changes."""
-        return self._backend.matrix(weight.to(self._backend.dtype))
+        return self._counted(self._backend.matrix(weight.to(self._backend.dtype)))
 
     def matrix(self, outputs: Mapping[str, Rows], gated: bool = False) -> Matrix:
         """One matrix from the given outputs of each module. Unless they are quantized alike, it is not quantized."""
-        return self._joined(outputs, [self._weight(module, run) for module, run in outputs.items()], gated)
+        return self._joined(outputs, list(self._weights(outputs)), gated)
 
     def matrices(self, outputs: Mapping[str, Rows]) -> Iterator[tuple[Matrix, slice]]:
         """As few as keep every module in its own format, each with its part of all the outputs."""
         runs: list[dict[str, Tensor | Quantized]] = []
-        for module, run in outputs.items():
-            weight = self._weight(module, run)
+        for module, weight in zip(outputs, self._weights(outputs), strict=True):
             if not (runs and _alike(weight, next(iter(runs[-1].values())))):
                 runs.append({})
             runs[-1][module] = weight
@@ -82,10 +87,14 @@ class Weights:
         else:
             plain = [one.values().to(self._backend.dtype) if isinstance(one, Quantized) else one for one in pieces]
             weight = torch.cat(plain) if len(plain) > 1 else plain[0]
-        matrix = self._backend.matrix(weight, self.bias(outputs), gated)
+        matrix = self._counted(self._backend.matrix(weight, self.bias(outputs), gated))
         names = (f"{self._prefix}{module}.weight" for module in outputs)
         sources = zip(map(self._description.adapter_source, names), outputs.values(), strict=True)
         self.held.matrices.append((matrix, list(sources)))
+        return matrix
+
+    def _counted(self, matrix: Matrix) -> Matrix:
+        self.held.size += matrix.nbytes
         return matrix
 
     def bias(self, outputs: Mapping[str, Rows]) -> Tensor | None:
@@ -117,17 +126,27 @@ class Weights:
         present = self._prefix + parameter in self._description.sources
         return self.tensor(parameter, outputs).flatten() if present else None
 
-    def _weight(self, module: str, outputs: Rows) -> Tensor | Quantized:
+    def _weights(self, outputs: Mapping[str, Rows]) -> Iterator[Tensor | Quantized]:
+        """Of modules that share their inputs."""
+        description, gains = self._description, None
+        names = [f"{self._prefix}{module}.weight" for module in outputs]
+        if description.rounding and all(description.format(name) == rounded(4) for name in names):
+            rows = (balancing.sampled_rows(description.parameters[name].shape[0]) for name in names)
+            gains = balancing.input_gains(map(self._stored, names, rows))
+        return (self._weight(module, run, gains) for module, run in outputs.items())
+
+    def _stored(self, name: str, outputs: Rows) -> Tensor:
+        source = self._description.sources[name]
+        return as_tensor(read_outputs(self._description.checkpoint.values(source.name), source, outputs))
+
+    def _weight(self, module: str, outputs: Rows, input_gains: Tensor | None = None) -> Tensor | Quantized:
         name, checkpoint = f"{self._prefix}{module}.weight", self._description.checkpoint
         if not (format := self._description.format(name)):
             return self._read(name, outputs)
         source = self._description.sources[name]
-        self.held.size += length(outputs) * format.row_bytes(self._description.parameters[name].shape[1])
         if checkpoint.tensors[source.name].format:
             return Quantized.of(checkpoint.codes(source.name, stored_rows(source, outputs), source.index))
-        return self._backend.quantize(
-            as_tensor(read_outputs(checkpoint.values(source.name), source, outputs)), format.bits
-        )
+        return self._backend.quantize(self._stored(name, outputs), format.bits, input_gains)
 
     def _read(self, name: str, outputs: Rows, *rest: slice) -> Tensor:
         source, declared = self._description.sources[name], self._description.parameters.get(name)
@@ -139,7 +158,6 @@ class Weights:
             tensor = torch.cat([one.values()[_ALL, *rest].to(dtype) for one in pieces])
         else:
             tensor = as_tensor(read_outputs(checkpoint.values(source.name), source, outputs)[_ALL, *rest])
-        self.held.size += tensor.numel() * dtype.itemsize
         return tensor.to(dtype)
 
 

@@ -43,30 +43,39 @@ def test_streams_keep_their_bits_through_kills_and_stops(tiny, tiny_folder, exch
     assert rounds == chaos.run(tiny, requests)[0] * len(rounds)
 
 
-def test_a_hybrid_with_its_draft_head_and_a_beam_search_keep_their_bits_through_kills(tmp_path):
+def test_a_quantized_hybrid_with_its_draft_head_and_a_beam_search_keep_their_bits_through_kills(tmp_path):
     draft_heads.save("qwen3_5_moe_text", tmp_path)
     requests = chaos.requests(streams=3, tokens=200, vocabulary=range(3, 300))
     search = {"num_beams": 3, "max_new_tokens": 200, "ignore_eos": True, "logprobs": True}
-    with Embedded(tmp_path, "--speculate", 0) as server:
+    flags = "--quantize", "int4", "--kv-cache-dtype", "int8"
+    with Embedded(tmp_path, *flags, "--speculate", 0) as server:
         (calm, _), found = chaos.run(server, requests), bits(server.generate("a", **search))
-    with Server(tmp_path, "--num-shard", 2) as server:
+    with Server(tmp_path, *flags, "--num-shard", 2) as server:
         searching = server.stub.Generate.future(request("a", **search), timeout=PATIENCE)
         rounds, _ = chaos.run(server, requests, [(signal.SIGKILL, None)] * 6, random.Random(0))
         assert (rounds, bits(searching.result())) == (calm * len(rounds), found)
         assert server.metrics()["vllm:spec_decode_num_draft_tokens_total"] > 0
 
 
-def test_embeddings_keep_their_bits_through_kills(tmp_path):
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="it takes a CPU for each node")
+def test_embeddings_keep_their_bits_through_kills_on_a_shard_for_each_numa_node(tmp_path):
+    cpus = sorted(os.sched_getaffinity(0))[:2]
     encoders.save(tmp_path)
     texts = [encoders.words(at % 300 + 1, at) for at in range(1500)]
     with Embedded(tmp_path) as server:
         calm = server.embed(texts)
-    with Server(tmp_path, "--num-shard", 2) as server, ThreadPoolExecutor() as pool:
+    prefix = "taskset", "--cpu-list", ",".join(map(str, cpus))
+    with (
+        Server(tmp_path, env=FAULTY | {"NODE_FOR_EACH_CPU": "1"}, prefix=prefix) as server,
+        ThreadPoolExecutor() as pool,
+    ):
         call = pool.submit(server.embed, texts)
         for left in 1400, 1000:
             eventually(lambda: 0 < server.metrics()["tgi_queue_size"] < left)  # noqa: B023
             server.ranks[left % 3 % 2].kill()
         assert (call.result().tobytes(), server.restarts) == (calm.tobytes(), 2)
+        for rank, cpu in zip(server.ranks, cpus, strict=True):
+            assert {one for thread in rank.threads() for one in os.sched_getaffinity(thread.id)} == {cpu}
 
 
 def test_streams_about_images_keep_their_bits_through_kills(tmp_path):

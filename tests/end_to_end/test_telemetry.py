@@ -38,7 +38,7 @@ def server(tiny_folder):
     listener.start()
     env = {"OTEL_BSP_SCHEDULE_DELAY": "50", "OTEL_SERVICE_NAME": "overridden"}
     flags = "--otlp-endpoint", endpoint, "--otlp-service-name", "ours", "--prometheus-port", 0
-    with Server(tiny_folder, *flags, env=env) as server:
+    with Server(tiny_folder, *flags, "--speculate", 0, env=env) as server:
         server.collector, server.endpoint = collector, endpoint
         yield server
     listener.stop(None)

@@ -1,4 +1,4 @@
-"""On a server's PYTHONPATH, this makes its shards fail in ways that no real request is known to, and feigns GPUs."""
+"""On a server's PYTHONPATH, this makes its shards fail in ways that no request is known to, and feigns hardware."""
 
 import os
 import sys
@@ -31,3 +31,8 @@ if "tokenloom_server.probe" in sys.orig_argv:
     torch.cuda.get_device_name = lambda index: cards[index]["name"]
     torch.cuda.get_device_capability = lambda index: divmod(cards[index]["capability"], 10)
     torch.cuda.mem_get_info = lambda index: (cards[index]["free"], cards[index]["total"])
+
+if "NODE_FOR_EACH_CPU" in os.environ and "serve" in sys.orig_argv:
+    from tokenloom_cli.serve import numa
+
+    numa.find_nodes = lambda: [numa.Node(cpu, frozenset([cpu])) for cpu in sorted(os.sched_getaffinity(0))]

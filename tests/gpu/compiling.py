@@ -68,7 +68,7 @@ def main(capability, folder, options):
     capped = replace(loaded.form, architecture=replace(loaded.form.architecture, logit_cap=30))  # For every kernel.
     groups = len(loaded.footprint.cache_groups)
     backend = TritonBackend(absent_gpu(capability), dtype, limits, 4800, "adapters" in options, groups, 1, [1, 32])
-    served, _ = transformer(capped, backend, limits)
+    served, _ = transformer(capped, backend, limits, int8_cache="small cache" in options)
     backend.finish_loading()
     backend.start(40)
     draw = Draw(GREEDY, 0, np.zeros(1, np.int32), 1, [], None)

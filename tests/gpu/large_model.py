@@ -18,7 +18,7 @@ import triton
 from gpu.compiling import absent_gpu, compile_launches
 from operations import buffer
 from tokenloom_common.config import Limits
-from tokenloom_model.checkpoints.codes import GROUP, with_zero_points
+from tokenloom_model.checkpoints.codes import GROUP, rounded
 from tokenloom_server.backends.interface import Attention
 from tokenloom_server.backends.quantized import Quantized
 from tokenloom_server.backends.triton.backend import TritonBackend
@@ -40,7 +40,7 @@ def weight(outputs, inputs, quantized):
     if not quantized:
         return torch.empty(outputs, inputs, dtype=DTYPE)
     codes, zeros = (torch.empty(outputs, width, dtype=torch.uint8) for width in (inputs, inputs // GROUP))
-    return Quantized(with_zero_points(4), inputs, codes, zeros.half(), zeros)
+    return Quantized(rounded(4), inputs, codes, zeros.half(), zeros, input_gains=torch.ones(inputs))
 
 
 def main(quantized):

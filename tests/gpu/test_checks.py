@@ -42,14 +42,16 @@ def plant(monkeypatch, name, spoil):
     monkeypatch.setattr(Device, "launch", faulty)
 
 
-def start(kernel, adapters=False):
+def start(kernel, adapters=False, int8=False):
     """Of a model that has little but this kernel."""
     one = backend(HALF, adapters)
     program, on = one.program(), one.device
     x, y, z = (buffer(one, torch.zeros(40, 44), torch.float32) for _ in range(3))
     operand, spread = (buffer(one, torch.zeros(rows, 44), HALF) for rows in (40, 80))
     ones, norm = torch.ones(44, device=on), replace(head_norm(0), weight=torch.ones(22, device=on))
-    layer = Attention(one.kv_cache(1, one.kv_size(1, 22)), torch.ones(9, 22), 2, 22, 2, 0, 0.2, key_norm=norm)
+    layer = Attention(
+        one.kv_cache(1, one.kv_size(1, 22, int8), int8), torch.ones(9, 22), 2, 22, 2, 0, 0.2, key_norm=norm
+    )
     match kernel:
         case "take":
             program.embed(table := one.matrix(torch.randn(7, 44).to(HALF)), x)
@@ -68,7 +70,7 @@ def start(kernel, adapters=False):
             program.write_cache(x, layer)
         case "attend":
             program.write_cache(z, layer)
-            program.attention(x, layer, y)
+            program.attention(x, layer, operand)
         case "convolve":
             program.convolve(x, Convolution(one.zeros(2, 88, torch.float32), ones.repeat(3, 1), None, "silu"), y)
         case "recur":
@@ -96,6 +98,13 @@ def test_a_wrong_result_ends_the_start_and_names_its_kernel(kernel, monkeypatch)
     plant(monkeypatch, kernel, lambda result, _: result.copy_(result.roll(1, -1 if kernel != "sort" else 0)))
     with pytest.raises(FatalError, match=rf"the kernel .*\b{kernel}\b.* differs from the torch backend"):
         start(kernel)
+
+
+def test_an_int8_cache_passes_unless_it_is_wrong(monkeypatch):
+    start("attend", int8=True)
+    plant(monkeypatch, "write_cache", lambda cache, _: cache.bitwise_and_(~4))
+    with pytest.raises(FatalError, match="the kernel write_cache differs"):
+        start("write_cache", int8=True)
 
 
 def test_one_bit_that_depends_on_the_batch_ends_the_start(monkeypatch):

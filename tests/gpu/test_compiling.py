@@ -68,8 +68,8 @@ def test_an_8b_models_kernels_fill_an_h100_and_neither_spill_nor_stall(weights):
     ("family", "sizes", "dtype", "options"),
     [
         ("llama", REAL, torch.bfloat16, ["adapters"]),
-        ("llama", REAL | {"head_dim": 64}, torch.float16, ["int4"]),
-        ("mixtral", REAL, torch.bfloat16, ["int8"]),
+        ("llama", REAL | {"head_dim": 64}, torch.float16, ["int4", "small cache"]),
+        ("mixtral", REAL, torch.bfloat16, ["int8", "small cache"]),
         ("gemma2", REAL | {"head_dim": 256, "num_hidden_layers": 2}, torch.bfloat16, []),
         ("llama", REAL, torch.float32, []),
         ("bloom", None, torch.float16, []),

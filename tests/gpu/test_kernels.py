@@ -159,7 +159,17 @@ def test_every_format_is_widened_to_its_values(name):
     torch.testing.assert_close(widened, right[:, ::5], atol=2**-10 * float(right.abs().max()), rtol=0)
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+def test_a_balanced_weight_matches_torch():
+    weight, x = (
+        backend(HALF).quantize(torch.randn(70, 75) / 9, 4, torch.rand(75) + 0.1),
+        torch.randn(5, 75).to(HALF).float(),
+    )
+    on_host = replace(weight, codes=weight.codes.cpu(), scales=weight.scales.cpu(), offsets=weight.offsets.cpu())
+    tolerance = 4 * torch.finfo(HALF).eps
+    torch.testing.assert_close(linear(backend(HALF), x, weight), linear(REFERENCE, x, on_host), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("bits", [4, 6, 8])
 def test_quantizing_errs_no_more_than_plain_rounding_and_keeps_its_codes_in_any_split(bits):
     weight = (torch.randn(40, 1100) * torch.logspace(-3, 2, 40)[:, None]).to(HALF)
     weight[0], weight[1], weight[2], weight[3, 700] = 0, weight[1].abs(), -weight[2].abs(), math.nan
@@ -205,30 +215,36 @@ def test_the_row_operations_match_torch_and_keep_their_bits(centered):
     assert run(backend(HALF), [7], 17).equal(whole[:1])
 
 
-def attend(one, qkv, shape, chunks, **options):
+def attend(one, qkv, shape, chunks, int8=False, **options):
     """The rows of each chunk, as spans of one step. Blocks are scattered, and any unwritten or passed slot is NaN."""
     heads, kv_heads, head_dim, group, first_head = shape
-    blocks, cache = random.Random(len(chunks)).sample(range(75), 75), one.kv_cache(75, one.kv_size(kv_heads, head_dim))
+    blocks, cache = (
+        random.Random(len(chunks)).sample(range(75), 75),
+        one.kv_cache(75, one.kv_size(kv_heads, head_dim, int8), int8),
+    )
     if one is not REFERENCE:
         one.make_pool(len(blocks))
-    cache.fill_(math.nan)
+    cache.fill_(stale := -1 if int8 else math.nan)  # Two such bytes are a scale that is NaN.
     angles = torch.outer(torch.arange(len(qkv)), torch.logspace(0, -3, head_dim // 2 - head_dim % 4))
     rotary = torch.cat([angles.cos(), angles.sin()], 1).to(one.device)
     options = {name: on(one, value) if isinstance(value, Norm) else value for name, value in options.items()}
     options = {name: value.to(one.device) if torch.is_tensor(value) else value for name, value in options.items()}
     layer = Attention(cache, rotary, heads, head_dim, group, first_head, head_dim**-0.5, **options)
-    x, out = buffer(one, qkv, torch.float32), buffer(one, torch.zeros(len(qkv), heads * head_dim), torch.float32)
+    x, out = (
+        buffer(one, qkv, torch.float32),
+        buffer(one, torch.zeros(len(qkv), heads * head_dim), one.dtype if int8 else torch.float32),
+    )
     writing, attending = one.program(), one.program()
     writing.write_cache(x[:, heads * head_dim :], layer)
     attending.attention(x[:, : heads * head_dim], layer, out)
     written = max(chunk.stop for chunk in chunks) if layer.causal else len(qkv)
     writing.run([0] * written, [Span(0, written, [blocks])])
     if layer.window:
-        cache[blocks[: max(0, min(chunk.start for chunk in chunks) - layer.window + 1) // BLOCK_TOKENS]] = math.nan
+        cache[blocks[: max(0, min(chunk.start for chunk in chunks) - layer.window + 1) // BLOCK_TOKENS]] = stale
     rows = [row for chunk in chunks for row in chunk]
     x[: len(rows)] = qkv[rows]
     attending.run([0] * len(rows), [Span(chunk.start, len(chunk), [blocks], len(qkv)) for chunk in chunks])
-    return dict(zip(rows, out.cpu(), strict=False))
+    return dict(zip(rows, out.cpu().float(), strict=False))
 
 
 def assert_attention(dtype, shape, length=1060, **options):
@@ -273,6 +289,10 @@ def test_attention_matches_torch_and_keeps_its_bits_in_any_chunks(dtype, shape, 
 )
 def test_attentions_options(options):
     assert_attention(HALF, (3, 2, 22, 3, 2), length=548, **options)
+
+
+def test_an_int8_cache():
+    assert_attention(HALF, (3, 2, 48, 3, 2), length=548, int8=True, window=530)
 
 
 def test_a_long_context_is_shared_among_programs_in_a_step_of_any_size():

@@ -31,12 +31,12 @@ def test_real_models_in_fp32(name, record_property):
         for prompt in PROMPTS:
             ids, ours, response = served(server, prompt, 24)
             assert ids == tokenizer(prompt).input_ids
-            errors.append(float((ours - logprobs(model, ids)).abs().max()))
-            greedy = model.generate(
-                torch.tensor([ids]), max_new_tokens=24, do_sample=False, eos_token_id=None, pad_token_id=0
-            )
-            assert response.choices[0].token_ids == greedy[0, len(ids) :].tolist()
-            assert response.text == tokenizer.decode(greedy[0, len(ids) :], skip_special_tokens=True)
+            reply = list(response.choices[0].token_ids)
+            with torch.no_grad():  # One pass over the reply shows each greedy choice that would have led to it.
+                rows = model(torch.tensor([ids + reply[:-1]])).logits[0].log_softmax(-1)
+            errors.append(float((ours - rows[range(len(ids) - 1), ids[1:]]).abs().max()))
+            assert (len(reply), reply) == (24, rows[len(ids) - 1 :].argmax(1).tolist())
+            assert response.text == tokenizer.decode(reply, skip_special_tokens=True)
     record_property("largest_error", max(errors))
     assert max(errors) < 1e-3
 

@@ -59,4 +59,4 @@ def test_a_head_that_lacks_a_part_is_left_out(tmp_path):
     checkpoints.edit_tensors(tmp_path, lambda tensors: tensors.pop("model.layers.2.enorm.weight"))
     with Embedded(tmp_path) as server:
         assert "lacks the parameter layers.2.enorm" in server.log("The model's draft head is not used")["message"]
-        assert server.info().speculate == 0
+        assert server.info().draft_model == ""

@@ -25,8 +25,8 @@ def shallow(tmp_path_factory):
 
 
 @functools.cache
-def undisturbed(model):
-    with Embedded(model) as server:
+def undisturbed(model, dtype):
+    with Embedded(model, "--dtype", dtype, "--speculate", 0) as server:
         responses = alone(server)
         assert responses[0].details.cached_tokens == 0
         return responses
@@ -35,37 +35,40 @@ def undisturbed(model):
 SETUPS = {
     "as it is": [],
     "one thread": ["--threads", 1],
-    "more threads than cores": ["--threads", 5],
+    "more threads than cores": ["--threads", 64],
     "chunks of 1": ["--max-batch-prefill-tokens", 1],
     "chunks of 23": ["--max-batch-prefill-tokens", 23],
     "a small pool": ["--max-batch-total-tokens", 288],
-    "drafts from n-grams": ["--speculate", 8],
-    "drafts from a draft model": ["--draft-model"],
+    "drafts from a draft model": [
+        "--dtype",
+        "float32",
+        "--draft-model",
+    ],  # In bfloat16 it would cost too much to be asked.
     **{f"{count} shards": ["--num-shard", count] for count in (2, 3, 4)},
     **{f"{count} shards over gloo": ["--num-shard", count, "--no-shared-memory"] for count in (2, 3, 4)},
 }
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-def test_a_real_model_among_32_others(setup, shallow):
+def test_a_real_model_among_32_others(setup, shallow, smol):
     model = SMOL if setup in ("as it is", "2 shards") else shallow
-    expected = undisturbed(model)
+    expected = undisturbed(model, "float32" if "float32" in SETUPS[setup] else "auto")
     with serving(model, *SETUPS[setup], *[model] * setup.endswith("draft model")) as server:
         assert_same(in_a_crowd(server), expected)
         assert ("shared_memory" in server.info().features) == setup.endswith("shards")
-        if setup.startswith("drafts"):  # A crowd leaves no room for them.
+        if setup in ("one thread", "drafts from a draft model"):  # A crowd leaves no room for them.
             assert_same(alone(server), expected)
             assert server.metrics()["vllm:spec_decode_num_accepted_tokens_total"] > 0
     if setup == "2 shards":
-        shares = [log["weight_bytes"] / log["model_bytes"] for log in server.logs("Holding")]
-        assert [0.5 <= share <= 0.7 for share in shares] == [True, True], "a rank holds much more than half"
+        shares, whole = [log["weight_bytes"] for log in server.logs("Holding")], smol.log("Holding")["weight_bytes"]
+        assert [0.5 <= share / whole <= 0.7 for share in shares] == [True, True], "a rank holds much more than half"
 
 
 def test_on_a_prefix_hit(smol):
     alone(smol)
     responses = alone(smol)
     assert responses[0].details.cached_tokens == 256
-    assert_same(responses, undisturbed(SMOL))
+    assert_same(responses, undisturbed(SMOL, "auto"))
 
 
 def test_after_preemption(shallow):
@@ -104,6 +107,8 @@ def test_the_fingerprint_follows_what_decides_the_bits(tiny, tiny_copy):
 
     assert fingerprint() == tiny.info().fingerprint
     assert fingerprint("--dtype", "bfloat16") != tiny.info().fingerprint
+    assert fingerprint("--kv-cache-dtype", "int8") != tiny.info().fingerprint
+    assert fingerprint("--speculate", 0) == tiny.info().fingerprint
     assert fingerprint("--default-stop", "a") != tiny.info().fingerprint
     weights = tiny_copy / "model.safetensors"
     content = bytearray(weights.read_bytes())

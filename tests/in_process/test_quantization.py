@@ -11,8 +11,9 @@ import packed
 from checkpoints import edit_tensors
 from comparing import alone, assert_same, assert_within_the_inputs_rounding, in_a_crowd, served
 from embedded import Embedded, verify
+from families import OPTIONS
 from peft_adapters import make
-from servers import SMOL, extended
+from servers import SMOL
 from tokenloom_cli.loading import model, support
 from tokenloom_common.errors import FatalError
 from tokenloom_common.settings import Quantize, Settings
@@ -20,6 +21,7 @@ from tokenloom_model.checkpoints import model_folder
 from tokenloom_model.checkpoints.formats import open_checkpoint
 from tokenloom_model.checkpoints.interface import stored_rows
 from tokenloom_model.parameters import Source
+from tokenloom_server import balancing
 from tokenloom_server.backends.cpu.backend import NativeBackend
 from tokenloom_server.backends.quantized import Quantized
 
@@ -101,11 +103,16 @@ def test_quantizing_at_load_is_exact_with_adapters_on_shards(family, bits, tmp_p
     arguments = [checkpoints.save(base, tmp_path / "base"), "--quantize", f"int{bits}"]
     if family == "llama":  # The oracle's weights become those that the codes stand for.
         backend = NativeBackend("portable", torch.float32, 1, spin=False)
-        for name, module in base.named_modules():
-            if isinstance(module, torch.nn.Linear):
-                module.weight.data = Quantized.values(
-                    backend.quantize(module.weight.data, 8 if name == "lm_head" else bits)
-                )
+        sharing_inputs = [[base.lm_head]]
+        for attention, mlp in ((layer.self_attn, layer.mlp) for layer in base.model.layers):
+            sharing_inputs += [attention.q_proj, attention.k_proj, attention.v_proj], [attention.o_proj]
+            sharing_inputs += [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]
+        for modules in sharing_inputs:
+            own = max(bits, 6) if modules == [base.lm_head] else bits
+            samples = (one.weight.data[balancing.sampled_rows(one.out_features)] for one in modules)
+            gains = balancing.input_gains(samples) if own == 4 else None
+            for one in modules:
+                one.weight.data = backend.quantize(one.weight.data, own, gains).values()
     targets = ["q_proj", "v_proj", "o_proj"] if family == "mixtral" else "all-linear"
     oracle = make(base, tmp_path / "lora", peft.LoraConfig(r=5, lora_alpha=3, target_modules=targets))
     arguments += ["--lora-adapters", f"lora={tmp_path / 'lora'}"]
@@ -114,23 +121,45 @@ def test_quantizing_at_load_is_exact_with_adapters_on_shards(family, bits, tmp_p
         if family == "llama":
             assert_within_the_inputs_rounding(server, oracle, "lora")
         (held,) = server.logs("Holding")
-        assert held["weight_bytes"] == held["model_bytes"] < 4 * base.num_parameters()
+        assert held["weight_bytes"] < held["model_bytes"] == 4 * base.num_parameters()
     with Embedded(*arguments, *SQUEEZED, "--speculate", 3) as server:
         assert_same(in_a_crowd(server, "lora"), expected)
 
 
-@pytest.mark.parametrize(("kind", "most"), [("int8", 0.01), extended("int4", 0.35)])
-def test_a_real_model_loses_little(kind, most, smol):
-    text = " ".join(smol.generate("Once upon a time", max_new_tokens=400, temperature=1, seed=1).text.split())
-    with Embedded(SMOL, "--quantize", kind) as server:
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "t5"])
+def test_an_int8_cache_is_near_the_plain_one_and_exact(family, tmp_path):
+    folder = checkpoints.save(checkpoints.random_model(family, **OPTIONS.get(family, {})), tmp_path)
+    with Embedded(folder) as server:
+        plain, size = alone(server)[0], server.plan.model.footprint.token_bytes
+    with Embedded(folder, "--kv-cache-dtype", "int8", "--speculate", 0) as server:
+        expected = alone(server)
+        assert (server.info().kv_cache_dtype, server.plan.model.footprint.token_bytes < size / 2) == ("int8", True)
+    found, right = (one.choices[0].tokens[0].logprob for one in (expected[0], plain))
+    assert 0 < abs(found - right) < 0.05
+    with Embedded(folder, "--kv-cache-dtype", "int8", *SQUEEZED) as server:
+        assert_same(in_a_crowd(server, crowd=8), expected)
+
+
+@pytest.fixture(scope="module")
+def text(smol):
+    return " ".join(smol.generate("Once upon a time", max_new_tokens=400, temperature=1, seed=1).text.split())
+
+
+@pytest.mark.parametrize(
+    ("flags", "most", "share"),
+    [("--quantize int8 --kv-cache-dtype int8", 0.01, 0.55), ("--quantize int4", 0.2, 0.33)],
+)
+def test_a_real_model_loses_little(flags, most, share, smol, text):
+    with Embedded(SMOL, *flags.split()) as server:
         assert server.info().fingerprint != smol.info().fingerprint
+        assert server.log("Holding")["weight_bytes"] < share * 2 * server.plan.model.form.parameter_count()
         assert (served(smol, text)[1] - served(server, text)[1]).mean().exp() - 1 < most
 
 
 @pytest.mark.parametrize("kind", ["int4", "gptq"])
 def test_verify_reports_the_cost(kind, tmp_path):
     original = checkpoints.save(checkpoints.random_model("llama", packed.SIZES), tmp_path / "original")
-    arguments, unquantized = [original, "--quantize", kind], None
+    arguments, unquantized = [original, "--quantize", kind, "--kv-cache-dtype", "int8"], None
     if kind == "gptq":
         quantized = packed.save(checkpoints.random_model("llama", packed.SIZES), tmp_path / "gptq", "gptq")
         arguments, unquantized = [quantized], str(original)

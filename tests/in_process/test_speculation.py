@@ -1,19 +1,25 @@
 """Speculation changes when tokens come, and never which."""
 
+import json
+import math
+
 import pytest
 import torch
 
 import checkpoints
 from comparing import PROMPT, alone, assert_same, in_a_crowd
 from embedded import Embedded, serving
-from servers import SMOL, Server, stream_bits
+from families import OPTIONS
+from servers import Server, request, stream_bits
 from simulation import Simulation
+from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_cli.loading import model
 from tokenloom_cli.serve import drafting
 from tokenloom_common.config import Speculation
 from tokenloom_common.errors import FatalError
 from tokenloom_common.settings import Settings
 from tokenloom_router.scheduler.speculation.draft import Draft
+from tokenloom_router.scheduler.speculation.step_times import StepTimes
 
 DRAFTED = Speculation(8, "draft", draft_cost=0.1, draft_context=10_000)
 SCHEMA = '{"type": "array", "items": {"enum": ["abc", "abd"]}, "minItems": 9, "maxItems": 9}'
@@ -43,8 +49,9 @@ def streams(server):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(tiny):
-    return alone(tiny), [(bits, True) for bits, _ in streams(tiny)]
+def undisturbed(tiny_folder):
+    with Embedded(tiny_folder, "--speculate", 0) as server:
+        return alone(server), [(bits, True) for bits, _ in streams(server)]
 
 
 @pytest.fixture(scope="module")
@@ -90,12 +97,65 @@ def test_no_bit_changes(draft, flags, tiny_folder, drafts, undisturbed):
             assert server.metrics()["tokenloom_shard_restarts_total"] == 1
 
 
-def test_a_real_model_copies_in_few_steps(smol):
+def with_steps(server, call):
+    before = server.metrics().get("tgi_batch_inference_count", 0)
+    return call(server), server.metrics()["tgi_batch_inference_count"] - before
+
+
+def test_by_default_a_real_model_copies_in_few_steps(smol):
     text = "The ferry left at dawn with forty passengers, two goats and a piano. By noon the wind had turned. "
-    fields = {"max_new_tokens": 60, "logprobs": True, "ignore_eos": True}
-    with Embedded(SMOL, "--speculate", 8) as server:
-        assert_same([server.generate(text * 3, **fields)], [smol.generate(text * 3, **fields)])
-        assert server.metrics()["tgi_batch_inference_count"] < 20
+    response, steps = with_steps(
+        smol, lambda server: server.generate((text * 3).strip(), max_new_tokens=60, ignore_eos=True)
+    )
+    assert (response.choices[0].text[:80].strip(), smol.info().speculate) == (text[:79], 8)
+    assert steps < 20
+
+
+@pytest.mark.parametrize(("family", "streams"), [("llama", 70), ("qwen3_next", 1)])
+def test_tokens_that_a_grammar_forces_take_no_steps_even_on_a_busy_server(family, streams, tmp_path, monkeypatch):
+    """No part of a key comes twice, so n-grams cannot tell it."""
+    for budget in "scheduler.speculation.drafter._FORCING_SECONDS", "requests.grammars.matcher._QUICK_SECONDS":
+        monkeypatch.setattr(f"tokenloom_router.{budget}", math.inf)  # Or the steps would depend on the machine's load.
+    keys = "qwertyuiopasdfghjklzxcvbnm", "MNBVCXZLKJHGFDSAPOIUYTREWQ"
+    schema = {"properties": {key: {"type": "boolean"} for key in keys}, "required": keys, "type": "object"}
+    fields = {"json_schema": json.dumps(schema | {"additionalProperties": False}), "temperature": 1, "logprobs": True}
+    batch = pb.GenerateBatchRequest(
+        requests=[request([5], seed=at, max_new_tokens=200, **fields) for at in range(streams)]
+    )
+    folder, found = checkpoints.save(checkpoints.random_model(family, **OPTIONS.get(family, {})), tmp_path), []
+    for flags in ["--speculate", 0], ["--num-shard", 2]:
+        with Embedded(folder, *flags) as server:
+            found.append(with_steps(server, lambda server: server.stub.GenerateBatch(batch, timeout=300).responses))
+    (plain, plain_steps), (forced, steps) = found
+    assert_same(forced, plain)
+    assert steps < plain_steps - 35
+
+
+def test_forced_text_gets_its_usual_tokens_also_after_a_resume_unless_one_is_banned(smol):
+    key = "customer_full_legal_name"
+    schema = json.dumps({"type": "object", "properties": {key: {"const": "Ada Byron, née 東京"}}, "required": [key]})
+    fields = {"json_schema": schema, "max_new_tokens": 25, "temperature": 2, "seed": 1}
+    ids = list(smol.generate("JSON:", **fields).choices[0].token_ids)
+    usual = list(smol.stub.Tokenize(pb.TokenizeRequest(text=key)).token_ids)
+    assert any(ids[at : at + len(usual)] == usual for at in range(4))
+    for cut in range(1, len(ids), 3):
+        assert (
+            smol.generate("JSON:", resume={"choices": [{"ids": ids[:cut]}]}, **fields).choices[0].token_ids == ids[cut:]
+        )
+    (choice,) = smol.generate("JSON:", logit_bias={usual[0]: -100}, **fields).choices
+    assert (key in choice.text, usual[0] in choice.token_ids) == (True, False)
+
+
+def test_what_a_draft_token_costs_is_learnt_from_the_quickest_recent_steps():
+    times = StepTimes(guess=8)
+    for rows, seconds in (1, 0.02), (1, 0.5), (9, 0.001):
+        times.add(rows, seconds)
+    assert times.cheap_rows == 8
+    times.add(100, 0.4)
+    assert times.cheap_rows == 5
+    for _ in range(40):
+        times.add(1, 0.08)
+    assert times.cheap_rows == 20
 
 
 def test_a_draft_token_that_is_not_finite_fails_no_request(tmp_path):

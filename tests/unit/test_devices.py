@@ -122,7 +122,7 @@ def test_the_torch_backend_leaves_only_the_embedding_on_the_host(family, tmp_pat
         served.encode([5] * 9, [Span(0, 9, tables, 9)])
     served.forward([5] * 20, [Span(0, 20, tables, 9)], answered=1)
     assert served.logits([19]).is_meta
-    assert sum(one.weight.is_cpu for one in made) == (not weights.tied)
+    assert sum(one.weight.is_cpu for one in made) == (not weights.head_is_embedding)
 
 
 def test_a_torch_that_is_built_for_the_device_points_to_the_driver():

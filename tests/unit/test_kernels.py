@@ -1,17 +1,26 @@
 """Each native path that this machine can run, against the torch backend and against itself."""
 
 import math
-import random
 import typing
 from dataclasses import replace
 
 import pytest
 import torch
 
-from operations import FORMATS, REFERENCE, buffer, coded, codes, distance_bias, head_norm, linear, mixture, rows_of
-from tokenloom_common.cache import BLOCK_TOKENS
+from operations import (
+    FORMATS,
+    REFERENCE,
+    buffer,
+    coded,
+    codes,
+    linear,
+    looked_up,
+    mixture,
+    rows_of,
+)
 from tokenloom_model.checkpoints.codes import GROUP
 from tokenloom_model.parts import Activation
+from tokenloom_server import balancing
 from tokenloom_server.backends.cpu.backend import NativeBackend
 from tokenloom_server.backends.cpu.kernel_paths import supported_paths
 from tokenloom_server.backends.interface import Attention, Norm, Span
@@ -73,7 +82,22 @@ def test_adapters_match_torch_and_keep_their_bits_in_any_batch_and_split(path, d
         assert alone.equal(whole[row : row + 1, 7:72])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+def unrounded(rows, depth):
+    """Whole numbers whose largest pair in each group adds up to 127, which the rounding of inputs does not change."""
+    x = torch.randint(-63, 64, (rows, depth)).float()
+    x[-1, ::2], x[-1, 1::2] = -64, -63
+    x[:, ::GROUP], x[:, 1::GROUP] = -127, 0
+    return x
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "Q6_K", "Q5_0", "Q4_0"])
+def test_inputs_that_are_both_rounded_up_do_not_overflow(path, dtype, name):
+    weight = coded(FORMATS[name], 2, 256)
+    found, right = linear(native(path, dtype), torch.ones(1, 256), weight), weight.values().sum(1) * 64 / 63.5
+    torch.testing.assert_close(found[0], right, atol=1e-5 * float(weight.values().abs().sum()), rtol=0)
+
+
+@pytest.mark.parametrize("bits", [4, 6, 8])
 def test_integer_products_match_torch(path, dtype, bits):
     shuffled = torch.cat([torch.randperm(70), torch.full([26], -1)]).int()
     for rows, depth, outputs, order in (
@@ -82,10 +106,9 @@ def test_integer_products_match_torch(path, dtype, bits):
         (101, 4107, 70, None),
         (13, 70, 128, shuffled),
     ):
-        # Whole numbers, with 127 in every group, are not changed by the rounding.
-        x = torch.randint(-127, 128, (rows, depth)).float()
-        x[:, slice(0, depth, GROUP) if order is None else order[::GROUP]] = 127
-        x[-1] = -127
+        x = unrounded(rows, depth)
+        if order is not None:
+            x[:, order[:depth]] = x.clone()
         arguments = x / 128, codes(outputs, depth, bits, order), torch.randn(outputs), rows > 10
         torch.testing.assert_close(
             linear(native(path, dtype), *arguments), linear(REFERENCE, *arguments), atol=1e-6 * depth**1.5, rtol=1e-4
@@ -97,8 +120,7 @@ def test_every_format_matches_torch_and_keeps_its_bits_in_any_batch_split_and_pa
     format, backend = FORMATS[name], native(path, dtype)
     deep = 8448 if dtype == torch.bfloat16 else 512  # The first is more than one chunk.
     for depth in (256, deep) if format.nested else (70, deep + 3):
-        x, weight = torch.randint(-127, 128, (20, depth)).float(), coded(format, 70, depth)
-        x[:, ::GROUP], x[-1] = 127, -127
+        x, weight = unrounded(20, depth), coded(format, 70, depth)
         whole = linear(backend, x / 128, weight, bias := torch.randn(70))
         right = x.double() / 128 @ weight.values().double().T + bias
         torch.testing.assert_close(whole.double(), right, atol=1e-5 * float(right.abs().max()), rtol=0)
@@ -124,7 +146,26 @@ def test_quantized_outputs_keep_their_bits_in_any_batch_and_split(path, dtype, b
         assert linear(alone, x[rows], alone.quantize(weight[columns], bits)).equal(whole[rows, columns])
 
 
-@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("bits", [4, 6, 8])
+def test_a_rounded_table_gives_the_values_of_its_codes(path, dtype, bits):
+    backend = native(path, dtype)
+    weight = backend.quantize(torch.randn(70, 77).to(dtype), bits)
+    assert looked_up(backend, weight, (70, 77)).equal(weight.values().to(dtype).float())
+
+
+def test_balancing_spares_a_large_input_whose_weights_are_small(path, dtype):
+    x, weight, backend = torch.randn(9, 75), torch.randn(300, 75), native(path, dtype)
+    x[:, 5::20] *= 12
+    weight[:, 5::20] /= 12
+    weight = weight.to(dtype)
+    gains = balancing.input_gains([torch.randn(7, 75), weight[balancing.sampled_rows(300)]])
+    balanced, plain = (
+        (linear(backend, x, backend.quantize(weight, 4, one)) - x @ weight.float().T).norm() for one in (gains, None)
+    )
+    assert balanced < 0.5 * plain
+
+
+@pytest.mark.parametrize("bits", [4, 6, 8])
 def test_quantizing_errs_no_more_than_plain_rounding(path, dtype, bits):
     weight = (torch.randn(40, 1100) * torch.logspace(-3, 2, 40)[:, None]).to(dtype)
     weight[0], weight[1], weight[2], weight[3, 700] = 0, weight[1].abs(), -weight[2].abs(), math.nan
@@ -142,11 +183,8 @@ def test_every_stored_value_is_read_exactly(path, dtype):
         .to(dtype)
         .view(128, -1)
     )
-    backend = native(path, dtype)
-    program, out = backend.program(), buffer(backend, torch.zeros(table.shape), torch.float32)
-    program.embed(backend.matrix(table), out)
-    program.run(list(range(128)))
-    torch.testing.assert_close(out, table.float(), atol=0, rtol=0, equal_nan=True)
+    found = looked_up(native(path, dtype), table, table.shape)
+    torch.testing.assert_close(found, table.float(), atol=0, rtol=0, equal_nan=True)
 
 
 def test_narrowing_rounds_as_torch_does(path, dtype):
@@ -172,65 +210,6 @@ def test_norm_matches_torch(path, dtype, centered):
     torch.testing.assert_close(*outputs)
 
 
-def attend(backend, qkv, shape, chunk, **options):
-    """One sequence, `chunk` tokens at a time, in scattered blocks of a cache that starts full of NaN."""
-    heads, kv_heads, head_dim, group, first_head = shape
-    blocks = random.Random(chunk).sample(range(50), 50)
-    cache = backend.kv_cache(len(blocks), backend.kv_size(kv_heads, head_dim)).fill_(math.nan)
-    angles = torch.outer(torch.arange(len(qkv)), torch.logspace(0, -3, head_dim // 2))
-    layer = Attention(
-        cache, torch.cat([angles.cos(), angles.sin()], 1), heads, head_dim, group, first_head, head_dim**-0.5, **options
-    )
-    x = buffer(backend, qkv, torch.float32)
-    out = buffer(backend, torch.zeros(len(qkv), heads * head_dim), backend.operand_dtype)
-    program, encoding = backend.program(), backend.program()
-    (program if layer.causal else encoding).write_cache(x[:, heads * head_dim :], layer)
-    program.attention(x[:, : heads * head_dim], layer, out)
-    encoding.run([0] * len(qkv), [Span(0, len(qkv), [blocks])])
-    outputs = []
-    for start in range(0, len(qkv), chunk):
-        rows = qkv[start : start + chunk]
-        x[: len(rows)] = rows
-        if layer.window:  # Other sequences may have these blocks by now.
-            cache[blocks[: max(0, start - layer.window + 1) // BLOCK_TOKENS]] = math.nan
-        program.run([0] * len(rows), [Span(start, len(rows), [blocks], len(qkv))])
-        outputs.append(out[: len(rows)].to(torch.float32, copy=True))
-    return torch.cat(outputs)
-
-
-# Heads, KV heads, head size, group, and the first head's place in its group.
-@pytest.mark.parametrize("shape", [(6, 2, 64, 3, 0), (3, 2, 22, 3, 2), (2, 2, 80, 1, 0), (8, 1, 128, 8, 0)], ids=str)
-def test_attention_matches_torch_and_keeps_its_bits_in_any_chunks(path, dtype, shape):
-    qkv = torch.randn(531, (shape[0] + 2 * shape[1]) * shape[2])
-    whole = attend(native(path, dtype), qkv, shape, len(qkv))
-    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
-    torch.testing.assert_close(whole, attend(REFERENCE, qkv, shape, len(qkv)), atol=tolerance, rtol=0)
-    for chunk in 1, 7, 250:
-        assert attend(native(path, dtype, threads=1), qkv, shape, chunk).equal(whole)
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"window": 1},
-        {"window": 37, "soft_cap": 1.5},
-        {"window": 260, "slopes": (0.5, 0.02, 0.004)},
-        {"query_norm": head_norm(1), "key_norm": head_norm(2)},
-        {"distance_bias": distance_bias()},
-        {"causal": False},
-        {"causal": False, "distance_bias": distance_bias()},
-    ],
-    ids=lambda options: "+".join(options),
-)
-def test_attentions_options(path, dtype, options):
-    shape, qkv = (3, 2, 22, 3, 2), torch.randn(531, 7 * 22)
-    whole = attend(native(path, dtype), qkv, shape, len(qkv), **options)
-    tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
-    torch.testing.assert_close(whole, attend(REFERENCE, qkv, shape, 100, **options), atol=tolerance, rtol=0)
-    for chunk in 1, 7:
-        assert attend(native(path, dtype, threads=1), qkv, shape, chunk, **options).equal(whole)
-
-
 @pytest.mark.parametrize("normalize", [False, True])
 def test_experts_match_torch_and_a_non_finite_row_stays_alone(path, dtype, normalize):
     x, logits, weights = torch.randn(40, 33).bfloat16().float(), torch.randn(40, 9), torch.randn(9, 21, 33).to(dtype)
@@ -238,15 +217,6 @@ def test_experts_match_torch_and_a_non_finite_row_stays_alone(path, dtype, norma
     whole = mixture(native(path, dtype), x, logits, weights, normalize)
     torch.testing.assert_close(whole, mixture(REFERENCE, x, logits, weights, normalize), equal_nan=True)
     assert mixture(native(path, dtype), x[7:8], logits[7:8], weights, normalize).equal(whole[7:8])
-
-
-def test_a_non_finite_token_reaches_no_earlier_block(path, dtype):
-    shape, qkv = (3, 1, 16, 3, 0), torch.randn(40, 80)
-    clean = attend(native(path, dtype), qkv, shape, 40)
-    qkv[BLOCK_TOKENS] = math.nan
-    poisoned = attend(native(path, dtype), qkv, shape, 40)
-    assert poisoned[:BLOCK_TOKENS].equal(clean[:BLOCK_TOKENS])
-    assert poisoned[BLOCK_TOKENS:].isnan().all()
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ MODEL = unstored(llama.describe(CONFIG, 1024)[0])
 
 def plan(host, model=MODEL, **flags):
     settings = Settings("model", **flags)
-    size = footprint.of_description(model, 2, settings.num_shard)
+    size = footprint.of_description(model, 2, settings.shards)
     return sizing.plan(settings, size, int(bool(size.source_context)), host)
 
 

@@ -19,7 +19,6 @@ _IGNORED = (
 )
 # Ignoring one of these would change the output, or who can reach the server.
 _REFUSED = {
-    "kv_cache_dtype": "the KV cache has the model's --dtype",
     "ngrok": "the server opens no tunnel",
     "rope_factor": "rotary scaling comes from the model's config.json",
     "rope_scaling": "rotary scaling comes from the model's config.json",

@@ -93,6 +93,8 @@ def _from_folder(folder: Path, raw: dict[str, Any], family: Family, settings: Se
 def _pooling(model: Model, task: pooling.Task, settings: Settings, draft: bool) -> Model:
     if draft or settings.speculate or settings.draft_model:
         raise FatalError("this model generates no text, so it has no part in speculation")
+    if settings.int8_cache and task.setup.reads_whole:
+        raise FatalError("this model keeps no KV cache between steps; drop --kv-cache-dtype")
     size = model.footprint
     if task.longest and not (settings.max_total_tokens or settings.max_input_tokens):
         size = replace(size, context=min(size.context, task.longest))
@@ -102,7 +104,7 @@ def _pooling(model: Model, task: pooling.Task, settings: Settings, draft: bool) 
 
 def _with_tower(model: Model, tower: vision.Tower, settings: Settings) -> Model:
     setup, size = tower.setup, model.footprint
-    more = footprint.tower_bytes(tower.description, ITEMSIZES[model.dtype], settings.num_shard, setup.cached_tokens)
+    more = footprint.tower_bytes(tower.description, ITEMSIZES[model.dtype], settings.shards, setup.cached_tokens)
     least_step = setup.most_tile_tokens if setup.whole_tiles else 0
     size = replace(size, fixed_bytes=size.fixed_bytes + more, least_step=least_step)
     return replace(model, text=replace(model.text, images=setup), footprint=size, tower=tower.description)
@@ -143,7 +145,9 @@ def _described(
     description = replace(description, rounding=None if checkpoint.quantization else rounding)
     used = {source.name for source in description.sources.values()}
     dtype = _dtype(checkpoint, [name for name in sorted(used) if not checkpoint.tensors[name].format], settings.dtype)
-    size = footprint.of_description(description, ITEMSIZES[dtype], settings.num_shard, settings.cpu_embedding, draft)
+    size = footprint.of_description(
+        description, ITEMSIZES[dtype], settings.shards, settings.cpu_embedding, draft, settings.int8_cache
+    )
     return Model(config=raw, form=description, checkpoint=checkpoint, dtype=dtype, text=text, footprint=size)
 
 

@@ -56,9 +56,10 @@ def find_family(config: Mapping[str, Any], settings: Settings) -> Family | None:
         raise FatalError(f"{model_type!r} runs through the fallback, which reads no {method} checkpoint")
     asked = {
         "--quantize": quantize,
+        "--kv-cache-dtype": settings.int8_cache,
         "--speculate": settings.speculate,
         "--draft-model": settings.draft_model,
-        "--num-shard": settings.num_shard > 1,
+        "--num-shard": settings.shards > 1,
         "--lora-adapters": settings.lora_adapters,
         "--runtime-adapters": settings.runtime_adapters,
     }

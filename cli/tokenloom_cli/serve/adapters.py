@@ -79,7 +79,7 @@ class AdapterStore:
         if plan.virtual_tokens >= self._size.limits.max_input_tokens:
             raise FatalError(f"its {plan.virtual_tokens} virtual tokens leave no room under --max-input-tokens")
         # The router's copy, and at most the whole adapter on each rank.
-        size = (1 + self._settings.num_shard) * 4 * sum(math.prod(tensor.shape) for tensor in stored.values())
+        size = (1 + self._settings.shards) * 4 * sum(math.prod(tensor.shape) for tensor in stored.values())
         self._check_room(size)
 
         digest = hashlib.sha256((hashlib.sha256(content).hexdigest() + repr(plan)).encode()).hexdigest()

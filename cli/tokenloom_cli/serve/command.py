@@ -62,7 +62,7 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
         supervisor.on_adapter = store.handle
         adapters = tuple(store.at_start(name, source) for name, source in settings.lora_adapters if bound)
 
-        config, files = plan.shard_config, WeightFiles(plan.files, plan.size.threads * len(settings.own_ranks))
+        config, files = plan.shard_config, WeightFiles(plan.files, plan.size.threads * len(plan.settings.own_ranks))
         if hardware.backend is Backend.triton and not os.access(Path.home(), os.W_OK):
             # Triton makes the folder again if it is cleaned away.
             config = replace(config, kernel_cache=Path(stack.enter_context(tempfile.TemporaryDirectory())))

@@ -66,7 +66,7 @@ def find(settings: Settings) -> Devices:
 
 
 def choose(settings: Settings, devices: Devices) -> Hardware:
-    kind, shards = devices.kind, settings.num_shard // settings.num_hosts
+    kind, shards = devices.kind, settings.shards // settings.num_hosts
     if kind is not Device.cpu and shards > devices.count:
         noun = "devices" if devices.count > 1 else "device"
         raise FatalError(
@@ -95,7 +95,7 @@ def _probe(kind: Device, settings: Settings) -> Devices:
         "-m",
         "tokenloom_server.probe",
         kind,
-        str(settings.num_shard // settings.num_hosts),
+        str(settings.shards // settings.num_hosts),
     ]
     try:
         probe = subprocess.run(command, capture_output=True, text=True, timeout=settings.startup_timeout)

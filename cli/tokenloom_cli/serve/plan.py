@@ -1,5 +1,6 @@
 """From the settings to all that the router and the shards are told. It starts no process."""
 
+import contextlib
 import json
 import platform
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from loguru import logger
 from tokenloom_cli.hub import snapshots
 from tokenloom_cli.loading import support
 from tokenloom_cli.loading.model import Model, load
-from tokenloom_cli.serve import devices, drafting, machine, sizing
+from tokenloom_cli.serve import devices, drafting, machine, numa, sizing
 from tokenloom_common import VERSION, fingerprints
 from tokenloom_common.cache import CacheGroup
 from tokenloom_common.config import Adapter, Deployment
@@ -43,6 +44,11 @@ class Plan:
     draft: Model | None
     size: sizing.Sizing
     cache_groups: tuple[CacheGroup, ...]
+    cpus: tuple[numa.Cpus, ...] = ()  # For each of this host's shards, if they are bound.
+
+    @property
+    def kv_cache_dtype(self) -> str:
+        return (self.settings.kv_cache_dtype if self.settings.int8_cache else self.model.dtype).value
 
     @property
     def files(self) -> list[Path]:
@@ -65,6 +71,7 @@ class Plan:
             kernel_path=self.hardware.kernel_path,
             threads=size.threads,
             spin=size.spin,
+            cpus=self.cpus,
             limits=size.limits,
             pool_range=size.pool_range,
             draft=drafting.for_shards(self.draft),
@@ -81,8 +88,9 @@ class Plan:
             model_type=loaded.model_type,
             dtype=loaded.dtype.value,
             quantization=loaded.quantization,
+            kv_cache_dtype=self.kv_cache_dtype,
             device=settings.device.value,
-            shards=settings.num_shard,
+            shards=settings.shards,
             backend=self.hardware.backend.value,
             kernel_path=self.hardware.kernel_path,
             shared_memory=settings.shares_memory,
@@ -114,7 +122,7 @@ class Plan:
             architecture = loaded.form.architecture
             encoder = architecture.encoder and replace(architecture.encoder, context=0)
             maths = replace(architecture, context=0, encoder=encoder)
-        precision = loaded.dtype.value, loaded.quantization
+        precision = loaded.dtype.value, loaded.quantization, self.kv_cache_dtype
         rest = (
             maths,
             loaded.tower and loaded.tower.architecture,
@@ -137,14 +145,29 @@ def make_plan(settings: Settings, hardware: devices.Hardware) -> Plan:
     host = machine.inspect()
     if isinstance(loaded.form, Fallback) and _needs_float32(settings, loaded, host):
         _, loaded = read_model(replace(settings, dtype=Dtype.float32))
+    plan = _sized(settings, hardware, host, snapshot.commit, loaded)
+    nodes = numa.find_nodes() if settings.numa and settings.backend is Backend.native else []
+    heads = min(one.footprint.heads for one in (loaded, plan.draft) if one)
+    if not (settings.num_shard or settings.threads) and (shards := numa.default_shards(nodes, host.cores, heads)) > 1:
+        split = replace(settings, num_shard=shards)
+        with contextlib.suppress(FatalError):  # More shards take more memory, which must not shorten the context.
+            other = _sized(split, hardware, host, snapshot.commit, load(snapshot.path, split))
+            plan = other if other.size.limits.max_total_tokens >= plan.size.limits.max_total_tokens else plan
+    _log_plan(plan.settings, plan.model, hardware, _all_hosts(settings, host), plan.size)
+    return replace(plan, cpus=numa.place(nodes, plan.settings.own_ranks, plan.size.threads))
+
+
+def _sized(settings: Settings, hardware: devices.Hardware, host: machine.Machine, commit: str, loaded: Model) -> Plan:
     draft = drafting.read_draft(settings, loaded)
     footprint = loaded.footprint.beside(draft.footprint) if draft else loaded.footprint
-    # The hosts are taken to be alike. The first one's limits hold for all.
-    hosts = machine.Machine(settings.num_hosts * host.cores, settings.num_hosts * host.memory)
     narrow, cards = _narrow(loaded, hardware.kernel_path), hardware.devices.cards
-    size = sizing.plan(settings, footprint, len(loaded.text.decoder_start), hosts, narrow, cards)
-    _log_plan(settings, loaded, hardware, hosts, size)
-    return Plan(settings, hardware, snapshot.commit, loaded, draft, size, footprint.cache_groups)
+    size = sizing.plan(settings, footprint, len(loaded.text.decoder_start), _all_hosts(settings, host), narrow, cards)
+    return Plan(settings, hardware, commit, loaded, draft, size, footprint.cache_groups)
+
+
+def _all_hosts(settings: Settings, host: machine.Machine) -> machine.Machine:
+    """They are taken to be alike. The first one's limits hold for all."""
+    return machine.Machine(settings.num_hosts * host.cores, settings.num_hosts * host.memory)
 
 
 def _needs_float32(settings: Settings, loaded: Model, host: machine.Machine) -> bool:
@@ -188,12 +211,13 @@ def _log_plan(
             "own. For the usual bits, at less speed, pass --kernel-path avx512"
         )
     precision = f"{loaded.dtype}, quantized to {loaded.quantization}," if loaded.quantization else loaded.dtype
+    precision += " with an int8 KV cache" if settings.int8_cache else ""
     kernels = f"{hardware.backend} {hardware.kernel_path}".strip()
     for rank, card in enumerate(hardware.devices.cards):
         logger.info(f"{settings.device}:{rank} is {card.name}, with {card.free / 1e6:,.0f} MB free")
-    logger.bind(shards=settings.num_shard, threads=size.threads, cores=host.cores).info(
+    logger.bind(shards=settings.shards, threads=size.threads, cores=host.cores).info(
         f"{loaded.model_type} in {precision} on {kernels} kernels; device: {settings.device}, "
-        f"shards: {settings.num_shard}, threads each: {size.threads}, usable cores: {host.cores}"
+        f"shards: {settings.shards}, threads each: {size.threads}, usable cores: {host.cores}"
     )
     if pooling := loaded.text.pooling:
         what = f"scores for {', '.join(pooling.labels):.200}" if pooling.labels else f"{pooling.outputs} dimensions"

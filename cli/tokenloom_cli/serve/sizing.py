@@ -59,7 +59,7 @@ def plan(
     `narrow` says whether the matrices run on AVX-512's bfloat16 or integer products. With `cards`, it is their
     memory that counts.
     """
-    shards = settings.num_shard
+    shards = settings.shards
     if shards > model.heads:
         raise FatalError(f"--num-shard is {shards}, but the model has only {model.heads} attention heads")
     threads = settings.threads or max(1, machine.cores // shards)

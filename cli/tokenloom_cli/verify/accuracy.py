@@ -75,7 +75,8 @@ def round_inputs(oracle: torch.nn.Module) -> None:
     def rounded(_: object, arguments: tuple[Tensor]) -> Tensor:
         (x,) = arguments
         groups = torch.nn.functional.pad(x.float(), (0, -x.shape[-1] % GROUP)).view(*x.shape[:-1], -1, GROUP)
-        scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        magnitudes = torch.cat([groups, groups[..., ::2] + groups[..., 1::2]], -1).abs()
+        scales = magnitudes.amax(-1, keepdim=True).clamp(min=1e-30) / 127
         return ((groups / scales).round() * scales).flatten(-2)[..., : x.shape[-1]].to(x.dtype)
 
     for name, module in oracle.named_modules():

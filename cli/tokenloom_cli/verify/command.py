@@ -14,9 +14,9 @@ from tokenloom_common.settings import Settings
 
 
 def verify(settings: Settings, text_file: Path | None, unquantized: str | None) -> bool:
-    """`settings.num_shard` is the most shards to try."""
+    """`settings.shards` is the most shards to try."""
     if count := devices.find(settings).count:
-        settings = replace(settings, num_shard=min(settings.num_shard, count))
+        settings = replace(settings, num_shard=min(settings.shards, count))
     snapshot, model = read_model(replace(settings, num_shard=1))
     if not model.text.pooling:
         checks = generation.checks_of(settings, snapshot.path, model, text_file, unquantized)

@@ -15,7 +15,7 @@ from tokenloom_cli.verify.accuracy import Case, accuracy
 from tokenloom_cli.verify.token_ids import token_ids
 from tokenloom_cli.verify.trial import NOT_EXACT, TEXTS, Check, trial_server
 from tokenloom_common.errors import FatalError
-from tokenloom_common.settings import Settings
+from tokenloom_common.settings import KvCacheDtype, Settings
 
 _NEW_TOKENS = 16
 _LONGEST = 512
@@ -28,6 +28,7 @@ def checks_of(
     text, at_load = quality.read_text(text_file), bool(settings.quantize and settings.quantize.bits)
     if unquantized and (at_load or not model.quantization):
         raise FatalError("--unquantized is for a quantized checkpoint, and names the model that it was made from")
+    at_load |= settings.int8_cache
     size, decoder_start = model.footprint, list(model.text.decoder_start)
     sees = bool(model.text.images and model.text.chat_template and settings.max_image_tokens)
     total = min(_LONGEST + sees * settings.max_image_tokens, size.context)
@@ -62,22 +63,21 @@ def checks_of(
         alone = [stub.Generate(probe) for probe in probes]
         if exact:
             checks.append(_same("Bits in a batch", _in_a_crowd(stub, probes), alone))
-        passages = quality.passages(stub, text) if (model.quantization or text_file) and not decoder_start else []
+        passages = (
+            quality.passages(stub, text) if (at_load or model.quantization or text_file) and not decoder_start else []
+        )
         scores = quality.score(stub, passages)
-    for shards in range(2, min(settings.num_shard, size.heads) + 1) if exact else ():
+    for shards in range(2, min(settings.shards, size.heads) + 1) if exact else ():
         with trial_server(replace(base, num_shard=shards, max_batch_prefill_tokens=max(37, size.least_step))) as stub:
             checks.append(_same(f"Bits on {shards} shards", _in_a_crowd(stub, probes), alone))
 
     original = None
     if at_load or unquantized:
-        plain = replace(base, model_id=unquantized, revision=None) if unquantized else base
-        with trial_server(replace(plain, quantize=None)) as stub:
+        base = replace(base, quantize=None, kv_cache_dtype=KvCacheDtype.auto)
+        with trial_server(replace(base, model_id=unquantized, revision=None) if unquantized else base) as stub:
             original = quality.score(stub, passages)
-            if at_load:  # transformers has no weights rounded as these are, so it judges the unrounded model.
-                alone, model = (
-                    [stub.Generate(probe) for probe in probes],
-                    read_model(replace(base, quantize=None))[1],
-                )
+            if at_load and not unquantized:  # transformers rounds nothing so, so it judges the unrounded model.
+                alone, model = [stub.Generate(probe) for probe in probes], read_model(base)[1]
     cases = [
         Case(list(probe.prompt_token_ids.ids), decoder_start, _tokens(response))
         for probe, response in zip(probes, alone, strict=True)

@@ -18,7 +18,7 @@ from tokenloom_cli.verify import accuracy
 from tokenloom_cli.verify.token_ids import token_ids
 from tokenloom_cli.verify.trial import NOT_EXACT, TEXTS, Check, Stub, trial_server
 from tokenloom_common.errors import FatalError
-from tokenloom_common.settings import Settings
+from tokenloom_common.settings import KvCacheDtype, Settings
 
 _QUERY = "Where did the ferry go?"
 _LONGEST = 512
@@ -32,11 +32,11 @@ def checks_of(settings: Settings, folder: Path, model: Model) -> list[Check]:
         checks, alone = [token_ids(stub, folder)], _alone(stub, task)
         exact = "exact" in stub.Info(generation_pb2.InfoRequest()).features
         checks.append(_same("Bits in a batch", stub, task, alone) if exact else NOT_EXACT)
-    for shards in range(2, min(settings.num_shard, model.footprint.heads) + 1) if exact else ():
+    for shards in range(2, min(settings.shards, model.footprint.heads) + 1) if exact else ():
         with trial_server(replace(base, num_shard=shards)) as stub:
             checks.append(_same(f"Bits on {shards} shards", stub, task, alone))
-    if settings.quantize and settings.quantize.bits:  # The oracle has no weights rounded as these are.
-        with trial_server(base := replace(base, quantize=None)) as stub:
+    if (settings.quantize and settings.quantize.bits) or settings.int8_cache:  # The oracle rounds nothing so.
+        with trial_server(base := replace(base, quantize=None, kv_cache_dtype=KvCacheDtype.auto)) as stub:
             rounded, alone, model = alone, _alone(stub, task), read_model(base)[1]
         checks.append(Check("Change by quantization", f"{(rounded - alone).norm() / alone.norm():.2%} of the length"))
     checks.insert(1, _accuracy(folder, model, task, longest, alone, settings.trust_remote_code))

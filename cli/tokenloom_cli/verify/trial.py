@@ -56,7 +56,7 @@ def trial_server(settings: Settings) -> Iterator[Stub]:
             with grpc.insecure_channel(running.bound.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
                 yield Stub(channel)
         except grpc.RpcError as error:
-            raise FatalError(f"a request failed with --num-shard {settings.num_shard}: {error.details()}") from None
+            raise FatalError(f"a request failed with --num-shard {settings.shards}: {error.details()}") from None
         finally:
             done.set()
             watcher.join()

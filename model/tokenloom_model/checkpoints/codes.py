@@ -22,6 +22,7 @@ class Format:
     zero: int = 0
     # What each span has beside its scale: a zero point of its own, in uint8, or a minimum.
     offsets: Literal["zeros", "minimums"] | None = None
+    zero_step: float = 1  # The unit that such a zero point counts in.
     # Scales and minimums are small integers, each multiplied by a float16 of its NEST. Otherwise a minimum is float16.
     nested: bool = False
     table: tuple[int, ...] = ()  # The level of each 4-bit code, up to 255. Empty: the code itself.
@@ -35,8 +36,13 @@ class Format:
 
 
 def with_zero_points(bits: int) -> Format:
-    """What `--quantize`, GPTQ and AWQ give."""
+    """What GPTQ and AWQ give."""
     return Format(bits, offsets="zeros")
+
+
+def rounded(bits: int) -> Format:
+    """What `--quantize` gives. The spare bits of a zero point's byte are a fraction."""
+    return Format(bits, offsets="zeros", zero_step=2**bits / 256)
 
 
 def fp4(span: int, scale_dtype: ScaleDtype) -> Format:

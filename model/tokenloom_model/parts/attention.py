@@ -73,10 +73,10 @@ class Attention:
     def cache(self) -> CacheGroup:
         return CacheGroup(self.window, self.cross)
 
-    def cached_values(self, shards: int) -> int:
-        """For one token, summed over the shards."""
+    def cached_values(self, shards: int, int8: bool = False) -> int:
+        """For one token, summed over the shards. In int8, each key and each value has two more, for its scale."""
         kv_heads = sum(length(self.kv_heads_for(heads)) for heads in split(self.heads, shards))
-        return 2 * kv_heads * -(-self.head_dim // 16) * 16
+        return 2 * kv_heads * (-(-self.head_dim // 16) * 16 + (2 if int8 else 0))
 
     def kv_heads_for(self, heads: slice) -> slice:
         """The KV heads that these query heads read. Neighbouring ranks may each keep a copy of one."""

@@ -66,7 +66,11 @@ class Choice:
         self.cached_tokens: int | None = None  # Of the caller's tokens, those found cached when first admitted.
         # The prompt's tokens that have their logprobs so far. One choice scores them for the whole request.
         self.scored = [Token(request.prompt[0])] if request.prompt_logprobs and index == 0 else None
-        self.matcher = Matcher(request.grammar, request.decoding.end_ids) if request.grammar else None
+        self.matcher = None
+        if request.grammar:  # A ban may leave a text only its unusual spellings.
+            bans = request.decoding.bad_words or request.decoding.no_repeat_ngram_size
+            avoids = bans or any(bias < 0 for _, bias in request.decoding.sampling.logit_bias)
+            self.matcher = Matcher(request.grammar, request.decoding.end_ids, forces=not avoids)
         self._stops = StopMatcher(request.stop, request.include_stop)
         self._reader, self.thinking, self._calls_begun = None, None, 0
         if reading := request.reading:

@@ -120,6 +120,7 @@ class Engine:
         if step.spans and not step.draft:
             self.completed_steps += 1
             logger.debug("A step of {} sequences took {:.4f} s", len(step.spans), self._began - began)
+            self.scheduler.record_time(step, self._began - began)
             self._metrics.count_step(len(step.spans), self._began - began)
         self._deliver(events)
         return step

@@ -214,9 +214,15 @@ class Scheduler:
             self._plan_tenants(plan, tenants)
         if drafter:
             self._drafting = drafter.attach(plan.step, plan.rows)
+            for span in plan.step.spans if self._drafting else ():
+                self._tenants.charge(self._tenant_of(self._sequences[span.sequence]), len(span.draft_tokens))
         plan.step.drop.extend(self._batch.dropped)
         self._batch.dropped.clear()
         return plan.step
+
+    def record_time(self, step: wire.Step, seconds: float) -> None:
+        if self._drafter:
+            self._drafter.record_time(step, seconds)
 
     def commit(self, step: wire.Step, result: wire.Result) -> Events:
         events: Events = []

@@ -1,6 +1,6 @@
 """One choice of one request, as the scheduler sees it: its tokens, and the blocks that cache them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.output.choice import Choice, Finish, Update
@@ -53,12 +53,15 @@ class Sequence:
         self.draft.clear(0)
         self.choice.restart_scoring()
 
-    def propose(self, token: int) -> None:
-        # A token that may be forced needs its mask, so it is never drawn after a draft token.
-        if self.choice.thinking and len(self.draft.tokens) + 1 >= self.choice.thinking.free_tokens:
-            self.draft.wanted = len(self.draft.tokens)
-            return
-        self.draft.add(token, self.choice.matcher, self.request.decoding.end_ids)
+    def propose(self, tokens: Iterable[int]) -> None:
+        """As draft tokens, for as long as more are wanted."""
+        draft, thinking = self.draft, self.choice.thinking
+        for token in tokens:
+            # A token that closes the thoughts needs its mask, so it is never drawn after a draft token.
+            if thinking and len(draft.tokens) + 1 >= thinking.free_tokens:
+                draft.wanted = len(draft.tokens)
+            if len(draft.tokens) < draft.wanted:
+                draft.add(token, self.choice.matcher, self.request.decoding.end_ids)
 
     def accept(self, span: wire.Span, result: wire.SpanResult) -> Iterator[Update]:
         """Take a span's result, token by token. Yields nothing in mid-prompt, and may raise a RequestError."""

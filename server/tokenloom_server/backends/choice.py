@@ -16,9 +16,9 @@ def make_backend(config: ShardConfig, rank: int, cache_groups: int) -> Backend:
     enter_device(device)
     if chosen is settings.Backend.native:
         torch.set_num_threads(1)  # Its idle threads would spin against the kernels' own, and not survive a fork.
-        # The other ranks are idle while rank 0 samples, so it borrows their cores.
-        shards = config.settings.num_shard
-        sampler_threads = config.threads * shards if rank == 0 and shards > 1 else None
+        # The other ranks are idle while rank 0 samples, so it borrows their cores, unless it is bound to its own.
+        shards = config.settings.shards
+        sampler_threads = config.threads * shards if rank == 0 and shards > 1 and not config.cpus else None
         return NativeBackend(config.kernel_path, dtype, config.threads, config.spin, sampler_threads)
     torch.set_num_threads(config.threads)
     if chosen is settings.Backend.triton:

@@ -18,7 +18,7 @@ from tokenloom_common.decoding import Sampling
 from tokenloom_model.parts import Activation
 from tokenloom_server.backends.quantized import Quantized
 
-Matrix: TypeAlias = Any  # A weight and its bias, in whatever form the backend that made it prefers.
+Matrix: TypeAlias = Any  # A weight and its bias, in whatever form its backend prefers. It has `nbytes`.
 Routing: TypeAlias = Any  # Which slots each of the current step's rows has, and with what weights.
 
 BIAS_MARGIN = 16
@@ -209,6 +209,10 @@ class Program(Protocol):
         """Run the recorded operations on one row for each id."""
 
 
+def hadamard_run(head_dim: int) -> int:
+    return math.gcd(head_dim, 64)
+
+
 def enter_device(device: torch.device) -> None:
     """Each thread has a current device of its own, and kernels are launched on that."""
     if device.index is not None:
@@ -222,22 +226,24 @@ class Backend(Protocol):
     def latest(self) -> Tensor | None:
         """Each sequence's last drawn token, on the device, if a step can start before the host has seen that."""
 
+    # Whether a weight from `quantize`, without input gains, can be a table of its values in `dtype`.
+    looks_up_codes: bool
     device: torch.device  # Of the buffers, and of every tensor in a `Norm` or an `Attention`.
     logit_rows: int  # Logits are computed for this many rows at a time, which bounds their memory.
-    dtype: torch.dtype  # Of the weights and the KV cache.
+    dtype: torch.dtype  # Of the weights, and of a KV cache that is not in int8.
     operand_dtype: torch.dtype  # Of the activations that `linear` reads.
 
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor: ...
 
-    def quantize(self, weight: Tensor, bits: int) -> Quantized:
-        """Each output's codes depend on its own weights alone."""
+    def quantize(self, weight: Tensor, bits: int, input_gains: Tensor | None = None) -> Quantized:
+        """Rounds the weight over its `input_gains`. Each output's codes depend on its own weights alone."""
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False, on_host: bool = False
     ) -> Matrix:
         """Copy a weight of [outputs, inputs], and its fp32 bias.
 
-        A quantized one cannot serve as a table, and one `on_host` serves only as a table.
+        A quantized one is a table only if the backend `looks_up_codes`, and one `on_host` serves only as a table.
         """
 
     def adapt(self, matrix: Matrix, adapter: int, down: Tensor, up: Tensor) -> None:
@@ -246,11 +252,15 @@ class Backend(Protocol):
     def forget(self, matrix: Matrix, adapter: int) -> None:
         """Free the adapter's factors, if the matrix has any."""
 
-    def kv_size(self, kv_heads: int, head_dim: int) -> int:
+    def kv_size(self, kv_heads: int, head_dim: int, int8: bool = False) -> int:
         """The values that one layer keeps in a block."""
 
-    def kv_cache(self, blocks: int, size: int) -> Tensor:
-        """A row of `size` values for each block."""
+    def kv_cache(self, blocks: int, size: int, int8: bool = False) -> Tensor:
+        """A row of `size` values for each block.
+
+        In int8, keys and queries first get a Hadamard transform, in runs of `hadamard_run` values. Each key and each
+        value is then rounded with a scale of its own: its largest magnitude over 127, rounded up to bfloat16.
+        """
 
     def program(self) -> Program: ...
 

@@ -24,6 +24,7 @@ class Quantized:
     outer: Tensor | None = None
     gains: Tensor | None = None
     order: Tensor | None = None
+    input_gains: Tensor | None = None  # In fp32. Each input's weights are multiplied by its own.
 
     @classmethod
     def of(cls, stored: Codes) -> Self:
@@ -39,7 +40,8 @@ class Quantized:
         return replace(pieces[0], **{name: torch.cat([getattr(one, name) for one in pieces]) for name in present})  # type: ignore[arg-type]
 
     def alike(self, other: Self) -> bool:
-        return self.format == other.format and self.places().equal(other.places())
+        same_gains = self.input_gains is other.input_gains
+        return self.format == other.format and same_gains and self.places().equal(other.places())
 
     def places(self) -> Tensor:
         """The input that each column of `codes` multiplies, in int32, or -1 for none."""
@@ -70,9 +72,12 @@ class Quantized:
         else:
             levels = self.codes.view(torch.float8_e4m3fn if format.float8 else torch.uint8).float()
         levels = levels.view(*scales.shape, format.span)
-        levels -= self.offsets[..., None] if self.offsets is not None and format.offsets == "zeros" else format.zero
+        levels -= (
+            self.offsets[..., None] * format.zero_step
+            if self.offsets is not None and format.offsets == "zeros"
+            else format.zero
+        )
         levels *= scales[..., None]
         values = (levels if minimums is None else levels - minimums[..., None]).flatten(1)
-        if self.order is None:
-            return values[:, : self.inputs]
-        return values[:, self.order.argsort()[-self.inputs :]]
+        values = values[:, slice(self.inputs) if self.order is None else self.order.argsort()[-self.inputs :]]
+        return values if self.input_gains is None else values * self.input_gains.to(values.device)

@@ -19,6 +19,7 @@ class AttentionLayers:
 
     def __init__(self, recorder: Recorder, plan: CachePlan, causal: bool) -> None:
         self._recorder, self._places, self._causal = recorder, plan.places, causal
+        self._int8 = recorder.rank.int8_cache and causal  # An encoder's own keys last only for a layer.
         self._caches = [self._new_cache(max(map(self._size, rows))) for rows in plan.tensors]
         self.angles: dict[parts.Rotary, tables.RowAngles] = {}  # They must be filled before each run.
         self._rotary = cache(self._rotary_table)
@@ -112,7 +113,7 @@ class AttentionLayers:
 
     def _size(self, row: Row) -> int:
         backend = self._recorder.rank.backend
-        return sum(backend.kv_size(length(one.kv_heads_for(self.heads(one))), one.head_dim) for one in row)
+        return sum(backend.kv_size(length(one.kv_heads_for(self.heads(one))), one.head_dim, self._int8) for one in row)
 
     def _rotary_table(self, rotary: parts.Rotary, growth: parts.QueryGrowth | None) -> Tensor:
         backend = self._recorder.rank.backend
@@ -128,7 +129,7 @@ class AttentionLayers:
         return self._recorder.rank.limits.max_total_tokens
 
     def _new_cache(self, size: int) -> Tensor:
-        return self._recorder.rank.backend.kv_cache(self._recorder.rank.blocks, size)
+        return self._recorder.rank.backend.kv_cache(self._recorder.rank.blocks, size, self._int8)
 
     def _distance_table(self, first_head: int, end: int) -> Tensor | None:
         recorder = self._recorder

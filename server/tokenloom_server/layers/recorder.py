@@ -25,6 +25,7 @@ class Rank:
     limits: Limits
     blocks: int  # In the KV pool.
     cpu_embedding: bool = False  # Whether tables that are only looked up stay on the host.
+    int8_cache: bool = False
 
 
 class Recorder:

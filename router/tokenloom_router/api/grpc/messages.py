@@ -126,6 +126,7 @@ def info(service: Service, payload_limit: int) -> pb.InfoResponse:
         model_type=deployment.model_type,
         dtype=deployment.dtype,
         quantization=deployment.quantization,
+        kv_cache_dtype=deployment.kv_cache_dtype,
         speculate=deployment.speculation.tokens if deployment.speculation else 0,
         draft_model=deployment.speculation.draft_model if deployment.speculation else "",
         device=deployment.device,

@@ -23,6 +23,7 @@ from tokenloom_router.requests.grammars.sandbox import Sandbox, TooCostlyError
 from tokenloom_router.requests.prompts.tokenizing import Prompts
 
 CACHED_GRAMMARS = 64
+_ANCHOR = "\x02"  # No token joins it to other text.
 _BLAMING_SECONDS = 2  # For finding the part of a schema that is refused.
 _THREADS = 4  # A grammar may take seconds, so it takes this many tenants with such grammars to hold up another.
 
@@ -48,7 +49,11 @@ class _Tokens:
         self.special_token_ids = [*(id for id in specials if id < text.vocab_size), self.eos_token_id]
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._prompts.encode(text.decode())
+        """For text in the middle of a reply. At the start of one, some tokenizers would add a space."""
+        ids = self._prompts.encode(text.decode())
+        if b"".join(map(self._prompts.vocabulary.piece, ids)) == text:
+            return ids
+        return self._prompts.encode(_ANCHOR + text.decode())[len(self._prompts.encode(_ANCHOR)) :]
 
 
 class Compiler:
@@ -126,7 +131,7 @@ class Compiler:
             )
         if start.is_stopped():
             return InvalidArgumentError(source.field, "allows no text")
-        return Grammar(source.field, start, mask, may_be_empty, slow)
+        return Grammar(source.field, start, mask, may_be_empty, self._prompts.vocabulary.piece, slow)
 
     def _try(self, source: GrammarSource) -> InvalidArgumentError | None:
         if error := self._sandbox.run(trial.compile_error, source.lark):

@@ -1,7 +1,7 @@
 """Holds one choice to a grammar, token by token."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ NO_SPELLING = "needs text that the model's vocabulary cannot spell"
 _QUICK_SECONDS = 0.002
 # Once a mask or a token has taken this much CPU time, its grammar is followed off the event loop.
 SLOW_SECONDS = 0.02
+_MOST_FORCED_BYTES = 1024  # All the text that must come next is tokenized again for each of its tokens.
 
 
 class Schema(NamedTuple):
@@ -41,18 +42,22 @@ class Grammar:
     start: LLMatcher  # Never advanced, so every request that has this grammar can copy it.
     first_mask: bytes
     may_be_empty: bool
+    piece: Callable[[int], bytes]  # A token's text.
     slow: bool = False
 
 
 class Matcher:
     """`compute_mask` and `advance` usually take microseconds. Under a slow grammar they must run on a thread."""
 
-    def __init__(self, grammar: Grammar, end_ids: Collection[int]) -> None:
+    def __init__(self, grammar: Grammar, end_ids: Collection[int], forces: bool = True) -> None:
+        """If it `forces`, text that must come next can have only the tokens that the tokenizer would give it."""
+        self._forces = forces
         self._grammar = grammar
         self._end_ids = end_ids
         self._state: LLMatcher | None = None
         self._consumed: bool | None = None  # What `advance` will return, if `consume` has already done its work.
         self.mask: bytes | None = None
+        self.forced: int | None = None  # The only token in the mask, if it spells text that must come next.
         self.seconds = 0.0  # What the last mask took.
         self.waited = 0  # For how many steps the next has been put off.
 
@@ -70,7 +75,7 @@ class Matcher:
         return self._grammar.slow and self._consumed is None
 
     def copy(self) -> "Matcher":
-        other = Matcher(self._grammar, self._end_ids)
+        other = Matcher(self._grammar, self._end_ids, self._forces)
         other._state, other.mask = self._state and self._state.deep_copy(), self.mask
         return other
 
@@ -99,6 +104,9 @@ class Matcher:
             mask, may_end = self._grammar.first_mask, self._grammar.may_be_empty
         else:
             mask, may_end = self._state.compute_bitmask(), self._state.is_accepting()
+            self.forced = None if may_end else self._forced_token(self._state, mask)
+            if self.forced is not None:
+                mask = (1 << self.forced).to_bytes(len(mask), "little")
         if time.thread_time() - start > SLOW_SECONDS:
             self._grammar.slow = True
         self._check(self._state)
@@ -121,6 +129,21 @@ class Matcher:
             self._grammar.slow = True
         self._check(self._state)
         self._consumed = self._state.is_stopped()
+
+    def _forced_token(self, state: LLMatcher, mask: bytes) -> int | None:
+        if not 0 < len(state.compute_ff_bytes()) <= _MOST_FORCED_BYTES:
+            return None
+        allowed = int.from_bytes(mask, "little")
+        if allowed.bit_count() == 1:
+            return allowed.bit_length() - 1
+        tokens = state.compute_ff_tokens() if self._forces else []
+        if not (tokens and allowed >> tokens[0] & 1):
+            return None
+        # Only its fragments are taken from the model. A longer token may be the one that it was trained on.
+        length = len(self._grammar.piece(tokens[0]))
+        while allowed and len(self._grammar.piece(other := allowed.bit_length() - 1)) <= length:
+            allowed ^= 1 << other
+        return None if allowed else tokens[0]
 
     def _check(self, state: LLMatcher) -> None:
         if state.is_error():

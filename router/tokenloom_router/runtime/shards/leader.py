@@ -29,6 +29,7 @@ def setup(cluster: Cluster, deployment: Deployment) -> dict[str, str]:
         "--num-shard": str(deployment.shards),
         "--dtype": deployment.dtype,
         "--quantize": deployment.quantization or "none",
+        "--kv-cache-dtype": deployment.kv_cache_dtype,
         "--draft-model's shape": (deployment.speculation and deployment.speculation.draft_shape) or "none",
         "--device": deployment.device,
         "--steps-in-flight": str(deployment.steps_in_flight),

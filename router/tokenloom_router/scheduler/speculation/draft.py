@@ -1,5 +1,7 @@
 """One sequence's draft: the tokens that are proposed to come next."""
 
+from collections.abc import Iterator
+
 from tokenloom_router.requests.grammars.matcher import Matcher
 from tokenloom_router.scheduler.speculation.acceptance import AcceptanceRate
 
@@ -10,7 +12,9 @@ class Draft:
     def __init__(self) -> None:
         self.tokens: list[int] = []
         self.masks: list[bytes] = []  # Under a grammar, the one that follows each token.
+        self.seconds = 0.0  # What those took.
         self.wanted = 0  # How many tokens the next step should have.
+        self.forced = False  # Whether its last draft tokens were those that its grammar forced.
         self.computed = 0  # Tokens whose KV the draft model has.
         self.barred = False  # After a failure that its draft tokens may have caused, it gets no more.
         self.acceptance = AcceptanceRate()
@@ -26,6 +30,11 @@ class Draft:
                 return (tokens[at + length : at + length + self.wanted] * self.wanted)[: self.wanted]
         return []
 
+    def forced_tokens(self, matcher: Matcher) -> Iterator[int]:
+        """Each must be added before the next is taken."""
+        while len(self.tokens) < self.wanted and (token := (self._ahead or matcher).forced) is not None:
+            yield token
+
     def add(self, token: int, matcher: Matcher | None, end_ids: list[int]) -> None:
         """A token that would end the sequence is left out, since nothing is drawn after it. So are all later ones."""
         if matcher and not self.tokens:
@@ -36,8 +45,9 @@ class Draft:
         self.tokens.append(token)
         if self._ahead and self._ahead.mask:
             self.masks.append(self._ahead.mask)
+            self.seconds += self._ahead.seconds
 
     def clear(self, known: int) -> None:
         """The draft model's KV stays good for at most the `known` first tokens."""
-        self.tokens, self.masks, self.wanted, self._ahead = [], [], 0, None
+        self.tokens, self.masks, self.seconds, self.wanted, self._ahead = [], [], 0, 0, None
         self.computed = min(self.computed, known)

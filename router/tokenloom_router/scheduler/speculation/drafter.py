@@ -9,21 +9,26 @@ from tokenloom_common.wire import shard_pb2 as wire
 from tokenloom_router.scheduler.batch import Batch
 from tokenloom_router.scheduler.sequence import Sequence
 from tokenloom_router.scheduler.speculation.acceptance import AcceptanceRate, best_length
+from tokenloom_router.scheduler.speculation.step_times import StepTimes
 
 _FIRST_CHANCE = 0.7
+_MOST_FORCED = 64  # For one sequence in a step.
+_FORCING_SECONDS = 0.02  # For the masks of a step's forced tokens, which are computed on the event loop.
+_STATES_PER_FORCED = 4
 
 
 class Drafter:
     def __init__(self, speculation: Speculation) -> None:
         self._speculation = speculation
         self._acceptance = AcceptanceRate()  # Of all sequences.
+        self._times = StepTimes(speculation.cheap_rows)
         self._chosen: list[Sequence] | None = None  # None until they are chosen for the next step.
         self._drafting_rows = 0  # What the draft model may still compute before that step.
 
     def plan(self, batch: Batch, rows: int, prefill_budget: int) -> wire.Step | None:
         """A step of at most `rows` for the draft model, or None once the drafts are complete."""
         if self._chosen is None:
-            self._chosen = self._choose(batch)
+            self._chosen = self._choose(batch, prefill_budget)
             self._drafting_rows = prefill_budget + sum(one.draft.wanted for one in self._chosen)
         step, catching_up = wire.Step(draft=True), False
         for sequence in self._chosen:
@@ -31,9 +36,7 @@ class Drafter:
             if sequence.id not in batch.running or len(draft.tokens) >= draft.wanted:
                 continue
             if not self._speculation.draft_model:
-                for token in draft.look_up(sequence.tokens):
-                    if len(draft.tokens) < draft.wanted:
-                        sequence.propose(token)
+                sequence.propose(draft.look_up(sequence.tokens))
                 continue
             batch.find_drafted(sequence)
             # One at a time, since the next may share its prefix.
@@ -49,7 +52,7 @@ class Drafter:
                 continue
             batch.mark_drafted(sequence, span.start)
             if outcome.sampled:
-                sequence.propose(outcome.sampled[0].id)
+                sequence.propose([outcome.sampled[0].id])
             elif span.sample:
                 sequence.draft.wanted, sequence.draft.barred = 0, True
 
@@ -69,33 +72,57 @@ class Drafter:
         return bool(chosen)
 
     def rests(self, batch: Batch) -> bool:
-        """In a large step, no row is cheap enough for a draft token."""
-        return self._chosen is None and len(batch.running) >= self._speculation.cheap_rows
+        """In a large step, no row is cheap enough for a draft token that may be rejected."""
+        return self._chosen is None and len(batch.running) >= self._times.cheap_rows
+
+    def record_time(self, step: wire.Step, seconds: float) -> None:
+        if self._speculation.timed:
+            self._times.add(sum(len(span.tokens) for span in step.spans), seconds)
 
     def count(self, sequence: Sequence, drafted: int, accepted: int) -> None:
-        for rate in self._acceptance, sequence.draft.acceptance:
-            rate.add(drafted, accepted)
+        if not sequence.draft.forced:
+            for rate in self._acceptance, sequence.draft.acceptance:
+                rate.add(drafted, accepted)
 
     def reset(self) -> None:
         for sequence in self._chosen or ():
             sequence.draft.clear(len(sequence.tokens) - 1)
         self._chosen = None
 
-    def _choose(self, batch: Batch) -> list[Sequence]:
-        if self.rests(batch):
-            return []
-        speculation = self._speculation
-        cost = sum(one.remaining for one in batch.running.values()) / speculation.cheap_rows + speculation.draft_cost
-        return [sequence for sequence in batch.running.values() if self._wants_draft(batch, sequence, cost)]
+    def _choose(self, batch: Batch, forced_rows: int) -> list[Sequence]:
+        running, rests = batch.running.values(), self.rests(batch)
+        chosen = self._draft_forced(batch, forced_rows)
+        if rests:
+            return chosen
+        rows = sum(one.remaining + len(one.draft.tokens) for one in running)
+        cost = rows / self._times.cheap_rows + self._speculation.draft_cost
+        return chosen + [one for one in running if not one.draft.forced and self._wants_draft(batch, one, cost)]
+
+    def _draft_forced(self, batch: Batch, rows: int) -> list[Sequence]:
+        """Tokens that a grammar forces are sure to be accepted, so they earn their rows in a step of any size."""
+        if batch.states.size:  # Each borrows a slot, and would evict a snapshot for it.
+            rows = min(rows, max(self._speculation.tokens, batch.states.size // _STATES_PER_FORCED))
+        chosen, seconds = [], 0.0
+        for sequence in batch.running.values():
+            if not (matcher := sequence.choice.matcher):
+                continue
+            draft, length = sequence.draft, len(sequence.tokens)
+            draft.wanted = min(_room(sequence), rows, _MOST_FORCED) if seconds < _FORCING_SECONDS else 0
+            sequence.propose(draft.forced_tokens(matcher))
+            seconds += draft.seconds
+            draft.forced = bool(draft.tokens) and batch.reserve(sequence, length + len(draft.tokens))
+            if draft.forced:
+                draft.wanted, rows = len(draft.tokens), rows - len(draft.tokens)
+                chosen.append(sequence)
+            else:
+                draft.clear(draft.computed)
+        return chosen
 
     def _wants_draft(self, batch: Batch, sequence: Sequence, cost: float) -> bool:
         draft, speculation, length = sequence.draft, self._speculation, len(sequence.tokens)
-        if sequence.remaining > 1 or not sequence.choice.generated or draft.barred or sequence.mask is None:
+        if (room := _room(sequence)) <= 0:
             return False
-        if sequence.choice.matcher and not sequence.choice.matcher.quick:
-            return False
-        left = sequence.request.max_new_tokens - sequence.choice.generated
-        most = min(speculation.tokens, left - 1)
+        most = min(speculation.tokens, room)
         if speculation.draft_model:
             most = min(most, speculation.draft_context - length)
         # A draft model fares much alike on every sequence. N-grams depend on whether this very one repeats itself.
@@ -104,8 +131,18 @@ class Drafter:
         if wanted and speculation.draft_model:
             # It must first read what it has missed. Every running stream waits for that, and only this one gains.
             batch.find_drafted(sequence)
-            steps = (length - draft.computed) * speculation.draft_cost / speculation.cheap_rows
-            if steps * len(batch.running) > left * saving:
+            steps = (length - draft.computed) * speculation.draft_cost / self._times.cheap_rows
+            if steps * len(batch.running) > (room + 1) * saving:
                 return False
         draft.wanted = wanted if wanted and batch.reserve(sequence, length + wanted) else 0
         return draft.wanted > 0
+
+
+def _room(sequence: Sequence) -> int:
+    """For how many draft tokens."""
+    choice = sequence.choice
+    if sequence.remaining != 1 or not choice.generated or sequence.draft.barred or sequence.mask is None:
+        return 0
+    if choice.matcher and not choice.matcher.quick:
+        return 0
+    return sequence.request.max_new_tokens - choice.generated - 1

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tokenloom_common.cache import BLOCK_TOKENS
-from tokenloom_model.checkpoints.codes import GROUP, with_zero_points
+from tokenloom_model.checkpoints.codes import GROUP, rounded
 from tokenloom_model.footprint import LOGIT_ROWS
 from tokenloom_model.parts import Activation
 from tokenloom_server.backends.cpu.kernel_paths import load_kernels
@@ -109,6 +109,7 @@ class NativeProgram:
 class NativeBackend:
     device = torch.device("cpu")
     latest = None
+    looks_up_codes = True
     logit_rows = LOGIT_ROWS
 
     def __init__(
@@ -126,13 +127,13 @@ class NativeBackend:
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return self._buffers.allocate(rows * columns * dtype.itemsize).view(dtype).view(rows, columns)
 
-    def quantize(self, weight: Tensor, bits: int) -> Quantized:
+    def quantize(self, weight: Tensor, bits: int, input_gains: Tensor | None = None) -> Quantized:
         outputs, inputs = weight.shape
         groups = -(-inputs // GROUP)
         codes, zeros = (torch.empty(outputs, columns, dtype=torch.uint8) for columns in (groups * GROUP, groups))
         scales = torch.empty(outputs, groups, dtype=torch.float16)
-        self._pool.quantize(weight.contiguous(), bits, codes, scales.view(torch.uint8), zeros)
-        return Quantized(with_zero_points(bits), inputs, codes, scales, zeros)
+        self._pool.quantize(weight.contiguous(), bits, input_gains, codes, scales.view(torch.uint8), zeros)
+        return Quantized(rounded(bits), inputs, codes, scales, zeros, input_gains=input_gains)
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False, on_host: bool = False
@@ -150,11 +151,11 @@ class NativeBackend:
     def forget(self, matrix: Matrix, adapter: int) -> None:
         matrix.forget(adapter)
 
-    def kv_size(self, kv_heads: int, head_dim: int) -> int:
-        return kv_heads * int(self._kernels.head_block_elements(head_dim))
+    def kv_size(self, kv_heads: int, head_dim: int, int8: bool = False) -> int:
+        return kv_heads * int(self._kernels.head_block_elements(head_dim, int8))
 
-    def kv_cache(self, blocks: int, size: int) -> Tensor:
-        return self.zeros(blocks, size, self.dtype)
+    def kv_cache(self, blocks: int, size: int, int8: bool = False) -> Tensor:
+        return self.zeros(blocks, size, torch.int8 if int8 else self.dtype)
 
     def program(self) -> NativeProgram:
         return NativeProgram(self._kernels, self._pool)

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tokenloom_common.cache import BLOCK_TOKENS
-from tokenloom_model.checkpoints.codes import GROUP, with_zero_points
+from tokenloom_model.checkpoints.codes import GROUP, rounded
 from tokenloom_model.footprint import LOGIT_ROWS
 from tokenloom_model.parts import Activation
 from tokenloom_server.backends.interface import (
@@ -23,7 +22,7 @@ from tokenloom_server.backends.interface import (
     Span,
 )
 from tokenloom_server.backends.quantized import Quantized
-from tokenloom_server.backends.torch import functions
+from tokenloom_server.backends.torch import functions, kv_cache
 from tokenloom_server.backends.torch.functions import ACTIVATIONS, Batch
 from tokenloom_server.backends.torch.sampler import sample_row
 
@@ -34,6 +33,10 @@ class _Matrix:
     bias: Tensor | None
     gated: bool
     adapters: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return self.weight.nbytes
 
 
 class _Routing:
@@ -137,6 +140,7 @@ class TorchProgram:
 
 class TorchBackend:
     latest = None
+    looks_up_codes = True
     logit_rows = LOGIT_ROWS
 
     def __init__(self, dtype: torch.dtype, device: str | torch.device = "cpu") -> None:
@@ -146,14 +150,18 @@ class TorchBackend:
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(rows, columns, dtype=dtype, device=self.device)
 
-    def quantize(self, weight: Tensor, bits: int) -> Quantized:
+    def quantize(self, weight: Tensor, bits: int, input_gains: Tensor | None = None) -> Quantized:
         inputs, top = weight.shape[1], (1 << bits) - 1
+        weight = weight if input_gains is None else weight / input_gains
         groups = functional.pad(weight.float(), (0, -inputs % GROUP)).view(len(weight), -1, GROUP)
         low, high = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
         scales = ((high - low) / top).clamp(min=2**-24).half()
         zeros = (-low / scales).round().clamp(0, top)
         codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, top)
-        return Quantized(with_zero_points(bits), inputs, codes.flatten(1).byte(), scales, zeros.byte())
+        format = rounded(bits)
+        return Quantized(
+            format, inputs, codes.flatten(1).byte(), scales, (zeros / format.zero_step).byte(), input_gains=input_gains
+        )
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False, on_host: bool = False
@@ -170,11 +178,11 @@ class TorchBackend:
     def forget(self, matrix: _Matrix, adapter: int) -> None:
         matrix.adapters.pop(adapter, None)
 
-    def kv_size(self, kv_heads: int, head_dim: int) -> int:
-        return BLOCK_TOKENS * 2 * kv_heads * head_dim
+    def kv_size(self, kv_heads: int, head_dim: int, int8: bool = False) -> int:
+        return kv_cache.size(kv_heads, head_dim, int8)
 
-    def kv_cache(self, blocks: int, size: int) -> Tensor:
-        return torch.empty(blocks, size, dtype=self.dtype, device=self.device)
+    def kv_cache(self, blocks: int, size: int, int8: bool = False) -> Tensor:
+        return torch.empty(blocks, size, dtype=torch.int8 if int8 else self.dtype, device=self.device)
 
     def program(self) -> TorchProgram:
         return TorchProgram(self.device)

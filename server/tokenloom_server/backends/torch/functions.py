@@ -11,6 +11,7 @@ from torch.nn import functional
 from tokenloom_common.cache import BLOCK_TOKENS
 from tokenloom_model.parts import Activation
 from tokenloom_server.backends.interface import Attention, Convolution, Norm, Recurrence, Router, Span
+from tokenloom_server.backends.torch import kv_cache
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -106,17 +107,17 @@ def _prepare(x: Tensor, norm: Norm | None, attention: Attention, batch: Batch) -
     heads = x.view(batch.rows, -1, attention.head_dim)
     if norm:
         heads = normalize(heads, norm)
-    if attention.rotary is None:
-        return heads
-    return _rotate(heads, attention.rotary[slice(batch.rows) if attention.rotary_by_row else batch.positions])
+    if attention.rotary is not None:
+        heads = _rotate(heads, attention.rotary[slice(batch.rows) if attention.rotary_by_row else batch.positions])
+    return kv_cache.spread(heads) if attention.cache.dtype == torch.int8 else heads
 
 
 def write_cache(keys_and_values: Tensor, attention: Attention, batch: Batch) -> None:
     keys, values = keys_and_values.chunk(2, dim=1)
     keys = _prepare(keys, attention.key_norm, attention, batch)  # [rows, kv_heads, head_dim]
-    pairs = torch.stack([keys, values.view_as(keys)], dim=1).to(attention.cache.dtype)
+    pairs = torch.stack([keys, values.view_as(keys)], dim=2)
     for span, own in batch.by_span(pairs):
-        _cache(attention)[_slots(span.tables[attention.table], span.start + torch.arange(span.length))] = own
+        kv_cache.write(attention, *_slots(span.tables[attention.table], span.start + torch.arange(span.length)), own)
 
 
 def attend(queries: Tensor, attention: Attention, batch: Batch) -> Tensor:
@@ -128,9 +129,9 @@ def _attend_span(query: Tensor, attention: Attention, span: Span) -> Tensor:
     end = span.start + span.length
     window = attention.window or end
     context = torch.arange(max(0, span.start - window + 1), end if attention.causal else span.source_length)
-    cached = _cache(attention)[_slots(span.tables[attention.table], context)]
+    cached = kv_cache.read(attention, *_slots(span.tables[attention.table], context))
     kv_head_of = (torch.arange(attention.heads) + attention.first_head) // attention.group
-    key, value = cached[:, :, kv_head_of].float().permute(1, 2, 0, 3)  # [heads, context, head_dim]
+    key, value = cached[:, kv_head_of].permute(2, 1, 0, 3)  # [heads, context, head_dim]
 
     scores = query.transpose(0, 1) @ key.mT * attention.scale  # [heads, queries, context]
     scores = soft_cap(scores, attention.soft_cap)
@@ -148,10 +149,6 @@ def _attend_span(query: Tensor, attention: Attention, span: Span) -> Tensor:
     if attention.sinks is not None:
         scores = torch.cat([scores, attention.sinks[:, None, None].expand(-1, span.length, 1)], dim=2)
     return torch.matmul(scores.softmax(-1)[..., : len(context)], value).transpose(0, 1).flatten(1)
-
-
-def _cache(attention: Attention) -> Tensor:
-    return attention.cache.view(-1, BLOCK_TOKENS, 2, attention.kv_heads, attention.head_dim)
 
 
 def _slots(blocks: Sequence[int], positions: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from tokenloom_common.errors import FatalError
-from tokenloom_server.backends.interface import Attention, Norm
+from tokenloom_server.backends.interface import Attention, Norm, hadamard_run
 from tokenloom_server.backends.triton.attention_tiles import Reader
 from tokenloom_server.backends.triton.batch import Sections, Shape
 from tokenloom_server.backends.triton.device import Device
@@ -22,8 +22,8 @@ _STAGES = 5  # The block table's loads take two, which leaves two tiles loading 
 
 
 class Attentions:
-    def __init__(self, device: Device, positions: int) -> None:
-        self._device = device
+    def __init__(self, device: Device, dtype: torch.dtype, positions: int) -> None:
+        self._device, self._in_float32 = device, dtype == torch.float32
         self._stretches = cdiv(positions, kernels.STRETCH.value)
         self._scratch: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}  # Layers of one shape share it.
 
@@ -36,7 +36,7 @@ class Attentions:
             layer.window or _NO_WINDOW,
             queries,
             # A long prompt's tiles would otherwise wait for the L2 cache.
-            wide_queries=2 * queries if width <= 128 and layer.cache.itemsize == 2 else queries,
+            wide_queries=2 * queries if width <= 128 and not self._in_float32 else queries,
             shared_queries=min(queries, max(16, next_power_of_2(layer.group))),
             spare_entries=cdiv(2 * self._device.processors, layer.kv_heads) if self._stretches > 1 else 0,
             places=max(_LEAST_PLACES, 4 * self._stretches),
@@ -56,7 +56,7 @@ class Attentions:
     def attend(self, x: Tensor, layer: Attention, out: Tensor, new: Tensor | None) -> Callable[[Shape, Sections], None]:
         """In a step that only decodes, it also caches any `new` keys and values."""
         reader, constants, device = self.reader(layer), _sizes(layer), self._device
-        width, in_float32 = constants["WIDTH"], layer.cache.itemsize == 4
+        width, in_float32 = constants["WIDTH"], self._in_float32
         # Shared memory holds a float32 twice, as its high and its low bits.
         head_bytes = width * (8 if in_float32 else 2)
         # This sets the order of the sums, so it depends on nothing but the model.
@@ -105,6 +105,7 @@ def _sizes(layer: Attention) -> dict[str, int]:
     return {
         "HEAD_DIM": layer.head_dim,
         "ROTATED": rotated,
+        "SPREAD": hadamard_run(layer.head_dim) if layer.cache.dtype == torch.int8 else 1,
         "BY_ROW": layer.rotary_by_row,
         "WIDTH": max(16, next_power_of_2(layer.head_dim)),
     }

@@ -12,6 +12,7 @@ from tokenloom_common.cache import BLOCK_TOKENS, blocks_for
 from tokenloom_common.config import Limits, most_sequences
 from tokenloom_server.backends.interface import Draw, Drawn, Score
 from tokenloom_server.backends.quantized import Quantized
+from tokenloom_server.backends.torch import kv_cache
 from tokenloom_server.backends.triton import checks
 from tokenloom_server.backends.triton.attention import Attentions
 from tokenloom_server.backends.triton.batch import Batch
@@ -28,6 +29,7 @@ _SPARE_BLOCKS = 4  # A decoder's first tokens are no part of the total, and two 
 
 class TritonBackend:
     logit_rows = 256
+    looks_up_codes = False
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class TritonBackend:
         blocks = limits.max_total_tokens // BLOCK_TOKENS + _SPARE_BLOCKS
         self.products = Products(device, dtype, rows, adapters)
         self.tuner = Tuner(device, dtype, self.products)
-        attentions = Attentions(device, blocks * BLOCK_TOKENS)
+        attentions = Attentions(device, dtype, blocks * BLOCK_TOKENS)
         self._launchers = Launchers(device, self.products, self.tuner, attentions, self.latest)
         self._cache_groups, self._positions = cache_groups, limits.max_total_tokens
         self._batch = Batch(device, rows, cache_groups, sequences * blocks * cache_groups, self.products.places)
@@ -63,8 +65,8 @@ class TritonBackend:
     def zeros(self, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
         return torch.zeros(rows, columns, dtype=dtype, device=self.device)
 
-    def quantize(self, weight: Tensor, bits: int) -> Quantized:
-        return quantize(weight, bits, self.device)
+    def quantize(self, weight: Tensor, bits: int, input_gains: Tensor | None = None) -> Quantized:
+        return quantize(weight, bits, input_gains, self.device)
 
     def matrix(
         self, weight: Tensor | Quantized, bias: Tensor | None = None, gated: bool = False, on_host: bool = False
@@ -79,12 +81,12 @@ class TritonBackend:
     def forget(self, matrix: Matrix, adapter: int) -> None:
         self.products.forget(matrix, adapter)
 
-    def kv_size(self, kv_heads: int, head_dim: int) -> int:
-        return kv_heads * 2 * BLOCK_TOKENS * head_dim
+    def kv_size(self, kv_heads: int, head_dim: int, int8: bool = False) -> int:
+        return kv_cache.size(kv_heads, head_dim, int8)
 
-    def kv_cache(self, blocks: int, size: int) -> Tensor:
+    def kv_cache(self, blocks: int, size: int, int8: bool = False) -> Tensor:
         """It has one block until `start`. Kernels take only the address and the stride of a view, which follow it."""
-        self._caches.append(torch.empty(1, size, dtype=self.dtype, device=self.device))
+        self._caches.append(torch.empty(1, size, dtype=torch.int8 if int8 else self.dtype, device=self.device))
         return self._caches[-1]
 
     def program(self) -> TritonProgram:
@@ -122,7 +124,7 @@ class TritonBackend:
     def start(self, blocks: int) -> int:
         for program in self._programs:  # Has NCCL take its buffers.
             program.rehearse(1, self._adapters)
-        block_bytes = sum(cache.shape[1:].numel() for cache in self._caches) * self.dtype.itemsize
+        block_bytes = sum(cache.shape[1] * cache.itemsize for cache in self._caches)
         blocks = min(blocks, max(0, self._device.spare_bytes(self._memory_fraction) // max(1, block_bytes)))
         if blocks >= self._cache_groups:
             self.make_pool(blocks)

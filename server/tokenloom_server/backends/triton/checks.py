@@ -40,12 +40,12 @@ def check_kernels(launchers: Launchers, dtype: torch.dtype, calls: Iterable[Call
     ours, reference = (Side(one, dtype, launchers.device.place) for one in (launchers, None))
     # The router's kernels come first, since the experts' trials use them.
     for call in sorted(distinct, key=lambda call: call.method != "route"):
-        (found, apart, columns), right = ours.run(call), reference.run(call).together
+        (found, apart, columns, step), right = ours.run(call), reference.run(call).together
         # A checkpoint's own faults, and values beyond the dtype's range, are not the kernel's.
         finite = right.abs() < torch.finfo(dtype).max / 2
         errors, largest = (one.where(finite, 0).abs().amax(1) for one in (found[:, columns] - right, right))
         largest = largest.clamp(min=largest.mean())  # A row of few values may be near zero by chance.
-        if not (errors <= largest * max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(dtype).eps)).all():
+        if not (errors <= largest * max(_LEAST_TOLERANCE, _ROUNDINGS * torch.finfo(dtype).eps, 2 * step)).all():
             raise _failure(call, f"differs from the torch backend by {(errors / largest).max():.1%}")
         if not all(_same(one, found[-len(one) :]) for one in apart):
             raise _failure(call, "gives a row other bits alone than in a batch")

@@ -22,6 +22,7 @@ class Coding(NamedTuple):
     offsets: Literal["zeros", "minimums"] | None = None
     table: int = 0  # A byte for each level, lowest first.
     float8: bool = False
+    zero_step: float = 1
 
 
 class Kind(NamedTuple):
@@ -31,6 +32,7 @@ class Kind(NamedTuple):
     ordered: bool = False
     biased: bool = False
     gated: bool = False
+    balanced: bool = False  # Whether its inputs have gains.
 
 
 @dataclass(eq=False)
@@ -43,6 +45,7 @@ class Matrix:
     offsets: Tensor | None = None
     order: Tensor | None = None
     bias: Tensor | None = None
+    input_gains: Tensor | None = None
     # With adapters: the descriptors of each one's `down` and of its `up`, by its place, and what they point to.
     downs: Tensor | None = None
     ups: Tensor | None = None
@@ -68,17 +71,32 @@ class Matrix:
             scales = scales.repeat_interleave(format.span // GROUP, dim=1) * FLOAT8_SHRINKAGE.value
         table = int.from_bytes(bytes(format.table), "little")
         coding = Coding(
-            4 if format.bits <= 4 else 8, min(format.span, GROUP), format.zero, format.offsets, table, format.float8
+            4 if format.bits <= 4 else 8,
+            min(format.span, GROUP),
+            format.zero,
+            format.offsets,
+            table,
+            format.float8,
+            format.zero_step,
         )
         codes = arranged(weight.codes)
         values = codes[:, ::2] | codes[:, 1::2] << 4 if coding.bits == 4 else codes
-        kind = Kind(coding, weight.order is not None, bias is not None, gated)
+        kind = Kind(coding, weight.order is not None, bias is not None, gated, weight.input_gains is not None)
+        gains = None if weight.input_gains is None else move(pad(weight.input_gains, (0, -weight.inputs % GROUP)))
         order, offsets = (
             None if weight.order is None else move(weight.order),
             None if offsets is None else arranged(offsets),
         )
         return cls(
-            kind, weight.inputs, codes.shape[1], values.contiguous(), arranged(scales.half()), offsets, order, bias
+            kind,
+            weight.inputs,
+            codes.shape[1],
+            values.contiguous(),
+            arranged(scales.half()),
+            offsets,
+            order,
+            bias,
+            gains,
         )
 
     @property
@@ -87,7 +105,11 @@ class Matrix:
 
     @property
     def tensors(self) -> tuple[Tensor | None, ...]:
-        return self.values, self.scales, self.offsets, self.order, self.bias
+        return self.values, self.scales, self.offsets, self.order, self.bias, self.input_gains
+
+    @property
+    def nbytes(self) -> int:
+        return sum(one.nbytes for one in self.tensors if one is not None)
 
     def unpacked(self, outputs: Tensor) -> Tensor:
         """These rows of its weight, in the packed order, on the host and in fp32."""
@@ -98,13 +120,16 @@ class Matrix:
         assert values is not None
         if scales is None:
             return values[:, : self.inputs].float()
-        bits, span, zero, kind_of_offsets, table, float8 = self.kind.coding
+        bits, span, zero, kind_of_offsets, table, float8, zero_step = self.kind.coding
         levels = tuple(table.to_bytes(16, "little")) if table else ()
-        format = Format(bits, span, zero=zero, offsets=kind_of_offsets, table=levels, float8=float8)
+        format = Format(
+            bits, span, zero=zero, offsets=kind_of_offsets, zero_step=zero_step, table=levels, float8=float8
+        )
         codes = torch.stack([values & 15, values >> 4], 2).flatten(1) if bits == 4 else values
         scales = scales.float() / (FLOAT8_SHRINKAGE.value if float8 else 1)
         order = None if self.order is None else self.order.cpu()
-        return Quantized(format, self.inputs, codes, scales, offsets, order=order).values()
+        gains = None if self.input_gains is None else self.input_gains[: self.inputs]
+        return Quantized(format, self.inputs, codes, scales, offsets, order=order, input_gains=gains).values()
 
     def descriptor(self) -> Tensor:
         addresses = [0 if tensor is None else tensor.data_ptr() for tensor in self.tensors]

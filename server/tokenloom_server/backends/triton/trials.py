@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tokenloom_common.cache import BLOCK_TOKENS, blocks_for
 from tokenloom_server.backends.interface import Attention, Convolution, Norm, Program, Recurrence, Router, Span
+from tokenloom_server.backends.torch import kv_cache
 from tokenloom_server.backends.torch.backend import TorchBackend
 from tokenloom_server.backends.triton.batch import Batch
 from tokenloom_server.backends.triton.kernels.attention import STRETCH
@@ -33,6 +34,7 @@ class Outcome(NamedTuple):
     together: Tensor  # A row of results for each row of a step, on the host.
     apart: Sequence[Tensor] = ()  # The last of those rows, from each smaller step.
     columns: Tensor | slice = slice(None)  # Those that the reference has too.
+    step: float = 0  # Between the levels that the operation rounds to, as a share of the largest value.
 
 
 class Side:
@@ -54,7 +56,8 @@ class Side:
         return TritonProgram(self._launchers._replace(tuner=Tuner(device, self._dtype, products)), batch)
 
     def _own(self, tensor: Tensor) -> Tensor:
-        return tensor if self._launchers else tensor.to("cpu", torch.float32, copy=True)
+        dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+        return tensor if self._launchers else tensor.to("cpu", dtype, copy=True)
 
     def _like(self, buffer: Tensor, rows: int = ROWS) -> Tensor:
         return self._own(like(buffer, rows))
@@ -139,14 +142,12 @@ class Side:
         return outcome._replace(columns=columns)
 
     def _layer(self, layer: Attention) -> Attention:
-        """With keys that give moderate scores, in each side's layout."""
-        pairs = self._random(len(_BLOCKS), layer.kv_heads, 2, BLOCK_TOKENS, layer.head_dim).cpu()
+        """With keys that give moderate scores."""
+        pairs = self._random(len(_BLOCKS) * BLOCK_TOKENS, layer.kv_heads, 2, layer.head_dim).cpu()
         pairs[:, :, 0] *= _key_size(layer)
-        pairs = pairs.to(layer.cache.dtype)
-        if self._launchers:
-            cache = like(layer.cache, len(_BLOCKS)).copy_(pairs.flatten(1))
-        else:
-            cache = pairs.permute(0, 3, 2, 1, 4).flatten(1)
+        filled = replace(layer, cache=torch.empty(len(_BLOCKS), layer.cache.shape[1], dtype=layer.cache.dtype))
+        kv_cache.write(filled, *_places(range(len(pairs))), pairs)
+        cache = like(layer.cache, len(_BLOCKS)).copy_(filled.cache) if self._launchers else filled.cache
         rotary = None
         if layer.rotary is not None:
             angles = self._random(ROWS if layer.rotary_by_row else _CONTEXT, layer.rotary.shape[1] // 2)
@@ -164,11 +165,8 @@ class Side:
                 buffer[:rows] = buffer[-rows:].clone()
             layer.cache.zero_()
             program.run([0] * rows, [Span(ROWS - rows, rows, [range(2)])])
-            cached = layer.cache[:2].to("cpu", torch.float32, copy=True)
-            if self._launchers:
-                cached = cached.view(2, layer.kv_heads, 2, BLOCK_TOKENS, -1).permute(0, 3, 2, 1, 4)
-            results.append(cached.reshape(2 * BLOCK_TOKENS, -1)[:ROWS])
-        return Outcome(results[0], [results[1][-1:]])
+            results.append(kv_cache.read(replace(layer, cache=layer.cache.cpu()), *_places(range(ROWS))).flatten(1))
+        return Outcome(results[0], [results[1][-1:]], step=_step(layer))
 
     def _attention(self, x: Tensor, layer: Attention, out: Tensor, new: Tensor | None) -> Outcome:
         """The steps have wide tiles, plain ones, and one that two programs share, which also cache the `new` row."""
@@ -178,8 +176,9 @@ class Side:
             inputs.append(new := self._like(new))
             new[:, : new.shape[1] // 2] *= _key_size(layer)
             if self._launchers:  # Or a later step would find the last row's values there already.
-                last = layer.cache[_BLOCKS[-1]].view(-1, BLOCK_TOKENS, layer.head_dim)[:, (_CONTEXT - 1) % BLOCK_TOKENS]
-                program.call(lambda _: last.zero_())
+                last = _places([_BLOCKS[-1] * BLOCK_TOKENS + (_CONTEXT - 1) % BLOCK_TOKENS])
+                zeros = new.new_zeros(1, layer.kv_heads, 2, layer.head_dim)
+                program.call(lambda _: kv_cache.write(layer, *last, zeros))
             program.write_cache(new, layer)
         program.attention(x, layer, out)
         source_length = _CONTEXT - 5 if layer.causal else _CONTEXT
@@ -187,7 +186,7 @@ class Side:
         def spans(skipped: int) -> list[Span]:
             return [Span(_CONTEXT - ROWS + skipped, ROWS - skipped, [_BLOCKS], source_length)]
 
-        return self._steps(program, out, inputs, spans, (ROWS - 1, 1))
+        return self._steps(program, out, inputs, spans, (ROWS - 1, 1))._replace(step=_step(layer))
 
     def _convolve(self, x: Tensor, layer: Convolution, out: Tensor) -> Outcome:
         program, x, out = self._program(), self._like(x), self._like(out)
@@ -243,6 +242,14 @@ class Side:
         program.expert_linear(spread, [self._matrix(one, columns) for one in some], routing, slots, activation)
         program.merge(slots, routing, merged := slots.new_zeros(rows, slots.shape[1], dtype=torch.float32), False)
         return self._steps(program, merged, [logits, inputs], apart=(PLAIN.rows, 1))._replace(columns=columns)
+
+
+def _places(slots: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return torch.tensor(slots) // BLOCK_TOKENS, torch.tensor(slots) % BLOCK_TOKENS
+
+
+def _step(layer: Attention) -> float:
+    return 1 / 127 if layer.cache.dtype == torch.int8 else 0
 
 
 def _key_size(layer: Attention) -> float:

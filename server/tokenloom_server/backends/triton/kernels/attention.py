@@ -1,4 +1,4 @@
-"""Paged attention. A block of the cache is [KV heads, keys or values, BLOCK_TOKENS, head size].
+"""Paged attention. The cache is laid out as `tokenloom_server.backends.torch.kv_cache` says.
 
 Keys are read in tiles, and tiles in stretches, both anchored at absolute positions. Each stretch is summed from zero,
 and the stretches are joined in order. So one program may walk them all, or several may share them, with the same bits.
@@ -20,6 +20,7 @@ FIRST_QUERY, FIRST_ROW, LENGTH, START, TABLE, SOURCE_LENGTH, SHARER, SHARERS, PA
     tl.constexpr(at) for at in range(10)
 )
 _LOG2_E = tl.constexpr(1.4426950408889634)  # Peaks are in base 2.
+_NAN = tl.constexpr(0x7FC0)  # In bfloat16.
 _LOWEST = tl.constexpr(-1e30)  # The peak of no scores. Infinity less infinity would be NaN.
 
 
@@ -33,6 +34,17 @@ def _row_sums(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _spread(x: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """The Hadamard transform of each run. At each level, its pairs' sums come first, and then their differences."""
+    COUNT: tl.constexpr = x.shape[0] * x.shape[1] // RUN
+    for level in tl.static_range(6):
+        if 1 << level < RUN:
+            first, second = tl.split(tl.reshape(x, [COUNT, RUN // 2, 2]))
+            x = tl.reshape(tl.permute(tl.join(first + second, first - second), [0, 2, 1]), x.shape)
+    return x * RUN**-0.5
+
+
+@triton.jit
 def _prepared(
     heads: tl.tensor,
     present: tl.tensor,
@@ -42,9 +54,10 @@ def _prepared(
     epsilon: tl.tensor,
     HEAD_DIM: tl.constexpr,
     ROTATED: tl.constexpr,
+    SPREAD: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Normed and rotated: [len(heads), WIDTH], with zeros beyond HEAD_DIM."""
+    """Normed, rotated and spread: [len(heads), WIDTH], with zeros beyond HEAD_DIM."""
     dims = tl.arange(0, WIDTH)[None, :]
     inside = present[:, None] & (dims < HEAD_DIM)
     values = tl.load(heads[:, None] + dims, inside, 0.0)
@@ -61,15 +74,34 @@ def _prepared(
         angles = rotary + positions[:, None] * ROTATED + pair
         cosine, sine = tl.load(angles, turning, 1.0), tl.load(angles + HALF, turning, 0.0)
         values = tl.where(turning, values * cosine + partners * tl.where(dims < HALF, -sine, sine), values)
-    return values
+    return _spread(values, SPREAD) if SPREAD > 1 else values
 
 
 @triton.jit
-def _place(
-    block: tl.tensor, block_stride: tl.tensor, within: tl.tensor, head: tl.tensor, HEAD_DIM: tl.constexpr
+def _head_block(
+    cache: tl.tensor, block: tl.tensor, block_stride: tl.tensor, head: tl.tensor, HEAD_DIM: tl.constexpr
 ) -> tl.tensor:
-    """Of a key in the cache. Its value is BLOCK_TOKENS keys later."""
-    return block.to(tl.int64) * block_stride + (head * 2 * BLOCK_TOKENS + within) * HEAD_DIM
+    SCALE_BYTES: tl.constexpr = 2 if cache.dtype.element_ty == tl.int8 else 0
+    return cache + block.to(tl.int64) * block_stride + head * (2 * BLOCK_TOKENS * (HEAD_DIM + SCALE_BYTES))
+
+
+@triton.jit
+def _scales(head_block: tl.tensor, HEAD_DIM: tl.constexpr) -> tl.tensor:
+    """In an int8 cache. They are taken as integers, since the interpreter lacks bfloat16."""
+    return (head_block + 2 * BLOCK_TOKENS * HEAD_DIM).to(tl.pointer_type(tl.uint16))
+
+
+@triton.jit
+def _widened(scales: tl.tensor) -> tl.tensor:
+    return (scales.to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _levels(x: tl.tensor, finite: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """And the bits of each row's scale."""
+    x = tl.where(finite, x, 0.0)
+    scales = (tl.maximum(tl.max(tl.abs(x), 1), 1e-30) / 127).to(tl.uint32, bitcast=True) + 0xFFFF >> 16
+    return tl.floor(x / _widened(scales)[:, None] + 0.5).to(tl.int8), scales.to(tl.uint16)
 
 
 @triton.jit
@@ -86,19 +118,32 @@ def _cache_rows(
     epsilon: tl.tensor,
     HEAD_DIM: tl.constexpr,
     ROTATED: tl.constexpr,
+    SPREAD: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """`own` points to each row's keys and values. A row of padding has the slot -1."""
     own, dims = own + head * HEAD_DIM, tl.arange(0, WIDTH)[None, :]
     inside = (slot >= 0)[:, None] & (dims < HEAD_DIM)
-    keys = _prepared(own, slot >= 0, angles, rotary, norm_weight, epsilon, HEAD_DIM, ROTATED, WIDTH)
-    values = tl.load(own[:, None] + kv_heads * HEAD_DIM + dims, inside, 0.0).to(cache.dtype.element_ty)
+    keys = _prepared(own, slot >= 0, angles, rotary, norm_weight, epsilon, HEAD_DIM, ROTATED, SPREAD, WIDTH)
+    values = tl.load(own[:, None] + kv_heads * HEAD_DIM + dims, inside, 0.0)
+    block, within = _head_block(cache, slot // BLOCK_TOKENS, block_stride, head, HEAD_DIM), slot % BLOCK_TOKENS
+    targets = (block + within * HEAD_DIM)[:, None] + dims
     # An earlier query in the same tile multiplies this value by zero. If it is not finite, the key passes that on
     # instead, to just the queries that see it.
-    finite = tl.abs(values.to(tl.float32)) < float("inf")
-    targets = cache + _place(slot // BLOCK_TOKENS, block_stride, slot % BLOCK_TOKENS, head, HEAD_DIM)[:, None] + dims
-    tl.store(targets, tl.where(finite, keys, float("nan")), inside)
-    tl.store(targets + BLOCK_TOKENS * HEAD_DIM, tl.where(finite, values, 0.0), inside)
+    if cache.dtype.element_ty == tl.int8:
+        finite = (tl.abs(values) < float("inf")) & (tl.abs(keys) < float("inf"))
+        key_levels, key_scales = _levels(keys, finite)
+        value_levels, value_scales = _levels(values, finite)
+        scales = _scales(block, HEAD_DIM) + within
+        tl.store(scales, tl.where(tl.min(finite.to(tl.int32), 1) > 0, key_scales, _NAN), slot >= 0)
+        tl.store(scales + BLOCK_TOKENS, value_scales, slot >= 0)
+        tl.store(targets, key_levels, inside)
+        tl.store(targets + BLOCK_TOKENS * HEAD_DIM, value_levels, inside)
+    else:
+        narrow = values.to(cache.dtype.element_ty)
+        finite = tl.abs(narrow.to(tl.float32)) < float("inf")
+        tl.store(targets, tl.where(finite, keys, float("nan")), inside)
+        tl.store(targets + BLOCK_TOKENS * HEAD_DIM, tl.where(finite, narrow, 0.0), inside)
 
 
 @triton.jit(do_not_specialize=["row_count"])
@@ -115,6 +160,7 @@ def write_cache(
     epsilon: tl.tensor,
     HEAD_DIM: tl.constexpr,
     ROTATED: tl.constexpr,
+    SPREAD: tl.constexpr,
     WIDTH: tl.constexpr,
     BY_ROW: tl.constexpr,
     ROWS: tl.constexpr,
@@ -127,7 +173,7 @@ def write_cache(
     slot, position = tl.load(slots + rows, rows < row_count, -1), tl.load(positions + rows, rows < row_count, 0)
     _cache_rows(
         x + rows.to(tl.int64) * x_stride, rows if BY_ROW else position, slot, tl.program_id(1), tl.num_programs(1),
-        cache, block_stride, rotary, norm_weight, epsilon, HEAD_DIM, ROTATED, WIDTH,
+        cache, block_stride, rotary, norm_weight, epsilon, HEAD_DIM, ROTATED, SPREAD, WIDTH,
     )  # fmt: skip
 
 
@@ -232,6 +278,7 @@ def attend(
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     ROTATED: tl.constexpr,
+    SPREAD: tl.constexpr,
     WIDTH: tl.constexpr,
     BY_ROW: tl.constexpr,
     KEYS: tl.constexpr,
@@ -245,6 +292,8 @@ def attend(
     Sharers leave each stretch in `parts`, and count themselves in `arrivals`. The last to arrive joins the stretches.
     `parts` is [places, KV heads, SHARED_QUERIES, WIDTH sums, and then a peak and a total among 16 more].
     """
+    INT8: tl.constexpr = cache.dtype.element_ty == tl.int8
+    OPERAND: tl.constexpr = out.dtype.element_ty if INT8 else cache.dtype.element_ty
     if OVERLAP:
         follow()
     entry, kv_head = entries + tl.program_id(0) // kv_heads * ENTRY, tl.program_id(0) % kv_heads
@@ -270,7 +319,8 @@ def attend(
         row = first_row + tl.arange(0, 1)
         _cache_rows(
             new + row.to(tl.int64) * new_stride, row if BY_ROW else start + tl.arange(0, 1), tl.load(slots + row),
-            kv_head, kv_heads, cache, block_stride, rotary, key_norm_weight, key_epsilon, HEAD_DIM, ROTATED, WIDTH,
+            kv_head, kv_heads, cache, block_stride, rotary, key_norm_weight, key_epsilon,
+            HEAD_DIM, ROTATED, SPREAD, WIDTH,
         )  # fmt: skip
     # By way of `out`, the queries reach the tensor cores from shared memory, and take up no registers.
     dims = tl.arange(0, WIDTH)[None, :]
@@ -278,14 +328,14 @@ def attend(
         tokens, own_heads, live = _located(half, length, kv_head, heads, first_head, GROUP, QUERIES // 2)
         rows = (first_row + tokens).to(tl.int64)
         own, angles = x + rows * x_stride + own_heads * HEAD_DIM, rows if BY_ROW else start + tokens
-        prepared = _prepared(own, live, angles, rotary, norm_weight, epsilon, HEAD_DIM, ROTATED, WIDTH)
+        prepared = _prepared(own, live, angles, rotary, norm_weight, epsilon, HEAD_DIM, ROTATED, SPREAD, WIDTH)
         targets = (out + rows * out_stride + own_heads * HEAD_DIM)[:, None] + dims
-        tl.store(targets, prepared.to(cache.dtype.element_ty), live[:, None] & (dims < HEAD_DIM))
+        tl.store(targets, prepared.to(OPERAND), live[:, None] & (dims < HEAD_DIM))
     tl.debug_barrier()
     token, head, present = _located(first_query, length, kv_head, heads, first_head, GROUP, QUERIES)
     position, out_rows = start + token, out + (first_row + token).to(tl.int64) * out_stride
     query = tl.load((out_rows + head * HEAD_DIM)[:, None] + dims, present[:, None] & (dims < HEAD_DIM), 0.0)
-    query = query.to(cache.dtype.element_ty)
+    query = query.to(OPERAND)
     place, part_size = tl.load(entry + PART) * kv_heads + kv_head, SHARED_QUERIES * (WIDTH + 16)
     PLAIN: tl.constexpr = soft_cap is None and slopes is None and distance_bias is None
     factor = scale * _LOG2_E if PLAIN else tl.full([], _LOG2_E, tl.float32)
@@ -302,8 +352,11 @@ def attend(
             blocks = at // BLOCK_TOKENS + tl.arange(0, KEYS) // BLOCK_TOKENS
             block = tl.load(table + tl.minimum(blocks, (end - 1) // BLOCK_TOKENS))
             within = tl.arange(0, KEYS) % BLOCK_TOKENS
-            cached = cache + _place(block, block_stride, within, kv_head, HEAD_DIM)[:, None] + dims
-            scores = tl.dot(query, tl.trans(tl.load(cached, dims < HEAD_DIM, 0.0)), input_precision="tf32x3")
+            head_block = _head_block(cache, block, block_stride, kv_head, HEAD_DIM)
+            cached = (head_block + within * HEAD_DIM)[:, None] + dims
+            scores = tl.dot(query, tl.trans(tl.load(cached, dims < HEAD_DIM, 0).to(OPERAND)), input_precision="tf32x3")
+            if INT8:
+                scores *= _widened(tl.load(_scales(head_block, HEAD_DIM) + within))[None, :]
             distance = position[:, None] - keys[None, :]
             if not PLAIN:
                 scores *= scale
@@ -324,8 +377,11 @@ def attend(
                 scores = tl.where(seen & (distance < window), scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1) * factor)
             weights, fading = tl.exp2(tl.fma(scores, factor, -higher[:, None])), tl.exp2(peak - higher)
-            values = tl.load(cached + BLOCK_TOKENS * HEAD_DIM, written[:, None] & (dims < HEAD_DIM), 0.0)
-            sums = tl.dot(weights.to(values.dtype), values, sums * fading[:, None], input_precision="tf32x3")
+            values = tl.load(cached + BLOCK_TOKENS * HEAD_DIM, written[:, None] & (dims < HEAD_DIM), 0)
+            if INT8:
+                value_scales = tl.load(_scales(head_block, HEAD_DIM) + BLOCK_TOKENS + within, written, 0)
+                values = (values.to(tl.float32) * _widened(value_scales)[:, None]).to(OPERAND)
+            sums = tl.dot(weights.to(OPERAND), values, sums * fading[:, None], input_precision="tf32x3")
             peak, total = higher, total * fading + tl.sum(weights, 1)
         all_peak, all_total, all_sums = _joined(all_peak, all_total, all_sums, peak, total, sums)
         if parts is not None and sharers > 1:

@@ -14,8 +14,8 @@ from tokenloom_server.backends.triton.kernels.rows import activate
 
 GROUP = tl.constexpr(formats.GROUP)
 FLOAT8_SHRINKAGE = tl.constexpr(256)  # The two formats' exponents differ in their bias by 8.
-# A matrix's descriptor is a row of int64: five addresses, and then its outputs and its width.
-VALUES, SCALES, OFFSETS, ORDER, BIAS, OUTPUTS, WIDTH, DESCRIPTOR = (tl.constexpr(field) for field in range(8))
+# A matrix's descriptor is a row of int64: six addresses, and then its outputs and its width.
+VALUES, SCALES, OFFSETS, ORDER, BIAS, GAINS, OUTPUTS, WIDTH, DESCRIPTOR = (tl.constexpr(field) for field in range(9))
 # A run is a row of int32: its first row, the row after its last, and the number of its matrix.
 RUN = tl.constexpr(3)
 _NO_ADAPTER = tl.constexpr(1 << 30)
@@ -67,7 +67,7 @@ def _widened(
     span = start // SPAN + tl.arange(0, DEPTH // SPAN)[None, :]
     places, present = columns * (width // SPAN) + span, has_column & (span < width // SPAN)
     if CODING.offsets == "zeros":
-        levels -= tl.load(offsets + places, present, 0).to(tl.float32)[:, :, None]
+        levels -= tl.load(offsets + places, present, 0).to(tl.float32)[:, :, None] * CODING.zero_step
     elif CODING.zero != 0:
         levels -= CODING.zero
     values = levels * tl.load(scales + places, present, 0.0).to(tl.float32)[:, :, None]
@@ -96,6 +96,7 @@ def _accumulate(
     scales: tl.tensor,
     offsets: tl.tensor,
     order: tl.tensor,
+    gains: tl.tensor,
     outputs: tl.tensor,
     width: tl.tensor,
     first_column: tl.tensor,
@@ -118,9 +119,10 @@ def _accumulate(
         if scales is None:
             weights = tl.load(values + columns * width + at[None, :], has_column & (at[None, :] < width), 0.0)
         else:
-            weights = _widened(values, scales, offsets, columns, has_column, width, start, CODING, COLUMNS, DEPTH).to(
-                activations.dtype
-            )
+            weights = _widened(values, scales, offsets, columns, has_column, width, start, CODING, COLUMNS, DEPTH)
+            if gains is not None:
+                weights *= tl.load(gains + at, at < width, 0.0)[None, :]
+            weights = weights.to(activations.dtype)
         sums = _product(weights, activations, sums, FLIPPED)
     return sums
 
@@ -172,6 +174,7 @@ def product(
     offsets: tl.tensor,
     order: tl.tensor,
     bias: tl.tensor,
+    gains: tl.tensor,
     outputs: tl.tensor,
     width: tl.tensor,
     out: tl.tensor,
@@ -212,8 +215,8 @@ def product(
     sums = tl.full([ROWS, COLUMNS] if FLIPPED else [COLUMNS, ROWS], 0, tl.float32)
     if x_tiles is None:
         sums = _accumulate(
-            sums, x + rows * x_stride, has_row, inputs, values, scales, offsets, order, outputs, width, first_column,
-            CODING, COLUMNS, DEPTH, FLIPPED,
+            sums, x + rows * x_stride, has_row, inputs, values, scales, offsets, order, gains, outputs, width,
+            first_column, CODING, COLUMNS, DEPTH, FLIPPED,
         )  # fmt: skip
     else:
         for start in range(0, width, DEPTH):
@@ -228,7 +231,7 @@ def product(
             rank = tl.multiple_of(tl.load(up + WIDTH).to(tl.int32), GROUP)
             sums = _accumulate(
                 sums, reduced + rows * reduced_stride, own == adapter, rank, _pointer(up, VALUES, x.dtype.element_ty),
-                None, None, None, outputs, rank, first_column, CODING, COLUMNS, GROUP, FLIPPED,
+                None, None, None, None, outputs, rank, first_column, CODING, COLUMNS, GROUP, FLIPPED,
             )  # fmt: skip
             adapter = tl.min(tl.where(own > adapter, own, _NO_ADAPTER))
     _finish(
@@ -259,6 +262,7 @@ def product_by_runs(
     CODING: tl.constexpr,
     ORDERED: tl.constexpr,
     BIASED: tl.constexpr,
+    BALANCED: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -282,10 +286,11 @@ def product_by_runs(
     offsets = _pointer(matrix, OFFSETS, tl.uint8 if CODING.offsets == "zeros" else tl.float16)
     order = _pointer(matrix, ORDER, tl.int32) if ORDERED else None
     bias = _pointer(matrix, BIAS, tl.float32) if BIASED else None
+    gains = _pointer(matrix, GAINS, tl.float32) if BALANCED else None
     sums = tl.full([ROWS, COLUMNS] if FLIPPED else [COLUMNS, ROWS], 0, tl.float32)
     sums = _accumulate(
-        sums, x + rows * x_stride, has_row, inputs, values, scales, offsets, order, outputs, width, first_column,
-        CODING, COLUMNS, DEPTH, FLIPPED,
+        sums, x + rows * x_stride, has_row, inputs, values, scales, offsets, order, gains, outputs, width,
+        first_column, CODING, COLUMNS, DEPTH, FLIPPED,
     )  # fmt: skip
     _finish(
         sums,
