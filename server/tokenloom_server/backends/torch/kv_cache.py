@@ -43,7 +43,7 @@ def read(layer: Attention, blocks: Tensor, places: Tensor) -> Tensor:
 
 def _parts(layer: Attention) -> tuple[Tensor, Tensor | None]:
     heads, count = torch.unflatten(layer.cache, 1, (layer.kv_heads, -1)), 2 * BLOCK_TOKENS * layer.head_dim
-    values = heads[..., :count].unflatten(2, (2, BLOCK_TOKENS, -1))
+    values = torch.unflatten(heads[..., :count], 2, (2, BLOCK_TOKENS, -1))
     if layer.cache.dtype != torch.int8:
         return values, None
-    return values, heads[..., count:].view(torch.bfloat16).unflatten(2, (2, BLOCK_TOKENS))
+    return values, torch.unflatten(heads[..., count:].view(torch.bfloat16), 2, (2, BLOCK_TOKENS))
