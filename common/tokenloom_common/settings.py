@@ -5,6 +5,7 @@ object. So a new setting takes a field here, and the code that reads it.
 """
 
 import hmac
+import re
 from dataclasses import KW_ONLY, dataclass, field, fields
 from enum import StrEnum, auto
 from functools import partial
@@ -267,6 +268,35 @@ class _Telemetry:
 
 
 @dataclass(frozen=True, kw_only=True)
+class _CacheEvents:
+    """Cache events"""
+
+    kv_events_endpoint: str | None = flag(
+        None,
+        "TOKENLOOM_KV_EVENTS_ENDPOINT",
+        "Publishes the prefix cache's changes over ZeroMQ. tcp://*:PORT listens, and tcp://HOST:PORT connects.",
+        "URL",
+    )
+    kv_events_secret: str | None = flag(
+        None,
+        "TOKENLOOM_KV_EVENTS_SECRET",
+        "Masks the events' token ids in a way that llm-d can match. The same on all replicas.",
+        "SECRET",
+        secret=True,
+    )
+    kv_events_plain_tokens: bool = flag(
+        False, "TOKENLOOM_KV_EVENTS_PLAIN_TOKENS", "Puts real token ids in the events, so subscribers can read prompts."
+    )
+    kv_events_replica: str | None = flag(
+        None,
+        "TOKENLOOM_KV_EVENTS_REPLICA",
+        "This replica's name in the events. llm-d expects its IP address and HTTP port.",
+        "ADDRESS:PORT",
+        shown_default="the HTTP port's address",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class _Access:
     """Access"""
 
@@ -317,7 +347,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Settings(_Hosts, _Access, _Telemetry, _Lifecycle, _Network, _Hardware, _Limits, _Model):
+class Settings(_Hosts, _Access, _CacheEvents, _Telemetry, _Lifecycle, _Network, _Hardware, _Limits, _Model):
     def __post_init__(self) -> None:
         if not self.tls_cert and (self.tls_key or self.tls_client_ca):
             raise FatalError("--tls-key and --tls-client-ca need --tls-cert")
@@ -337,6 +367,22 @@ class Settings(_Hosts, _Access, _Telemetry, _Lifecycle, _Network, _Hardware, _Li
             )
         if self.cluster:
             self._check_cluster(self.cluster)
+        if self.kv_events_endpoint:
+            self._check_cache_events(self.kv_events_endpoint)
+
+    def _check_cache_events(self, endpoint: str) -> None:
+        found = re.fullmatch(r"tcp://(\*|[\w.-]+|\[[0-9a-fA-F:.]+]):([0-9]{1,5})", endpoint.strip(), re.ASCII)
+        if not found or not (0 if found[1] == "*" else 1) <= int(found[2]) <= 65535:
+            forms = "tcp://*:PORT to listen, or tcp://HOST:PORT to connect"
+            raise FatalError(f"--kv-events-endpoint must be {forms}, but is {endpoint!r:.200}")
+        if found[1] in ("0.0.0.0", "[::]"):
+            raise FatalError(f"--kv-events-endpoint cannot connect to {found[1]}; to listen, give tcp://*:{found[2]}")
+        if self.kv_events_secret is not None and len(self.kv_events_secret.strip()) < _SHORTEST_SECRET:
+            raise FatalError(f"--kv-events-secret must have at least {_SHORTEST_SECRET} characters")
+        if self.kv_events_secret and self.kv_events_plain_tokens:
+            raise FatalError("give --kv-events-secret or --kv-events-plain-tokens, not both")
+        if "@" in (self.kv_events_replica or ""):
+            raise FatalError("--kv-events-replica may not have an @, which separates the parts of the events' topic")
 
     def _check_cluster(self, cluster: Cluster) -> None:
         if self.shards % (hosts := cluster.hosts):

@@ -5,7 +5,7 @@ import time
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from tokenloom_router.errors import InvalidArgumentError, RequestError
 from tokenloom_router.output.generation import Generation
@@ -25,6 +25,16 @@ def status_for(kind: type[BaseException], statuses: Mapping[type[RequestError], 
     return next((statuses[base] for base in kind.__mro__ if base in statuses), None)
 
 
+class Inference(NamedTuple):
+    """What a call asks of a model that is served here."""
+
+    operation: str  # "chat", "text_completion", or a task of a model that pools.
+    asked_model: str  # One of the server's own names, or empty.
+    model: str  # The name that the reply carries.
+    streamed: bool = False
+    seed: int | None = None  # The caller's own.
+
+
 @dataclass
 class Caller:
     route: str  # One of the server's own names, never the caller's text.
@@ -35,6 +45,7 @@ class Caller:
     arrived_at: float = field(default_factory=time.monotonic)
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     tenant: str = ""  # Empty until it is known.
+    inference: Inference | None = None
     generations: list[Generation] = field(default_factory=list)
     statuses: Mapping[type[RequestError], int | str] = field(default_factory=dict, repr=False)  # Its protocol's.
     failure: type[BaseException] | None = None
