@@ -1,1 +1,1 @@
-"""Finds a model or an adapter: in a folder, in the Hub's cache or on the Hub."""
+"""Finds a model or an adapter: in a folder, on the Hub or in object storage."""

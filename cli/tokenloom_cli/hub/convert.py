@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import secrets
 import sys
 import threading
 from pathlib import Path
@@ -13,6 +14,8 @@ from safetensors.torch import save_file
 
 from tokenloom_common.errors import FatalError, one_line
 from tokenloom_model.checkpoints import model_folder
+
+_WRITER = secrets.token_hex(8)  # Pods that share a cache may have the same process id.
 
 
 def convert(folder: Path, entry: str) -> None:
@@ -48,7 +51,7 @@ def _convert_file(source: Path, target: Path) -> list[str]:
 
 
 def _temporary(path: Path) -> Path:
-    return path.with_suffix(f".{os.getpid()}.partial")
+    return path.with_suffix(f".{_WRITER}.partial")
 
 
 def _end_with_parent() -> None:

@@ -11,9 +11,8 @@ from filelock import FileLock
 from huggingface_hub import constants, get_hf_file_metadata, get_session, hf_hub_download, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 from loguru import logger
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn, TransferSpeedColumn
 
+from tokenloom_cli.hub import progress
 from tokenloom_common.errors import FatalError, one_line
 from tokenloom_model.checkpoints import model_folder
 
@@ -121,21 +120,13 @@ def fetch_small(repo: str, snapshot: Path, names: set[str]) -> None:
 
 
 def fetch_weights(repo: str, snapshot: Path, names: list[str], show_progress: bool) -> None:
-    console = Console(stderr=True)
-    columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    progress = Progress(*columns, console=console, transient=True, disable=not (show_progress and console.is_terminal))
     with ThreadPool(_WORKERS) as pool:
         files = pool.map(lambda name: _WeightFile(repo, snapshot, name), names)
         total = sum(file.size for file in files)
         left = total - sum(file.received() for file in files)
         logger.info(f"Downloading {left / 1e6:,.0f} MB of weights for {repo}")
         done = pool.map_async(_WeightFile.fetch, files, chunksize=1)
-        with progress:
-            task = progress.add_task(repo, total=total, completed=total - left)
-            while not done.ready():
-                done.wait(0.1)
-                progress.update(task, completed=sum(file.received() for file in files))
-        done.get()
+        progress.wait(done, total, lambda: sum(file.received() for file in files), show_progress)
 
 
 def _fetch(repo: str, commit: str, name: str) -> Path:

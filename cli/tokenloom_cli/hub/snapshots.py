@@ -1,6 +1,5 @@
 """Resolves a model's or an adapter's name, once, to one commit and local files."""
 
-import re
 import subprocess
 import sys
 from collections.abc import Callable
@@ -23,39 +22,24 @@ from huggingface_hub import (
 )
 from loguru import logger
 
-from tokenloom_cli.hub import client, download, gguf_files
+from tokenloom_cli.hub import client, download, gguf_files, needed_files
+from tokenloom_cli.hub.buckets import sources
+from tokenloom_cli.hub.needed_files import CONFIG
 from tokenloom_cli.loading import pooling, support
+from tokenloom_common import object_urls
 from tokenloom_common.errors import FatalError, one_line
 from tokenloom_common.settings import Settings
 from tokenloom_model.checkpoints import model_folder, peft
 from tokenloom_model.checkpoints.safetensors import Safetensors
 from tokenloom_model.gguf import names as gguf
 
-_CONFIG = "config.json"
 _HUB_ERRORS = (OSError, httpx2.HTTPError, errors.HFValidationError, client.RateLimitError)
-_SMALL_FILES = {
-    *model_folder.TOKENIZER_FILES,
-    model_folder.MODELOPT_CONFIG,
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "generation_config.json",
-    "merges.txt",
-    "preprocessor_config.json",
-    "processor_config.json",  # It may hold a chat template.
-    *pooling.FILES,
-    "special_tokens_map.json",
-    "tokenizer_config.json",
-}
-# Those of sentence-transformers' modules, such as 1_Pooling/config.json.
-_MODULE_FILE = re.compile(r"\d+_\w+/(config\.json|model\.safetensors|pytorch_model\.bin)")
-_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[^/]+\.jinja")
 
 
 @dataclass(frozen=True)
 class Snapshot:
     path: Path  # A folder, or a GGUF file.
-    commit: str  # Empty for a local one.
+    commit: str  # Empty for a local one. For one from object storage, a hash of its files.
 
 
 def resolve(
@@ -66,15 +50,23 @@ def resolve(
     show_progress: bool,
     check_config: Callable[[dict[str, Any]], object] = lambda config: None,
 ) -> Snapshot:
-    """A full cache is used without any request, unless `update` asks the Hub for the revision's latest commit."""
-    if path := _local_model(model_id):
+    """`update` asks for the latest state of a revision or a URL. That gets a folder of its own, beside the old one.
+
+    Without it, a Hub model's full cache is used with no request, and a URL is looked up once in a process.
+    """
+    if url := object_urls.parse(model_id):
+        if revision:
+            raise FatalError(f"--revision applies to Hub models, and {url} is in object storage")
+        path = sources.model(url, update, show_progress, check_config)
+        snapshot = _in_cache(path)
+    elif local := _local_model(model_id):
         if revision:
             raise FatalError(f"--revision applies to Hub models, and {model_id} is local")
-        snapshot = Snapshot(path, "")
+        path, snapshot = local, Snapshot(local, "")
     else:
         repo, _, quant = model_id.partition(":")
         path = _from_hub(repo, quant, revision, update, show_progress, check_config)
-        snapshot = Snapshot(path, next(one.name for one in (path, *path.parents) if one.parent.name == "snapshots"))
+        snapshot = _in_cache(path)
     if path.is_dir():
         check_config(model_folder.read_config(path))
         for folder in filter(Path.is_dir, [path, *(path / name for name in pooling.module_folders(path))]):
@@ -82,8 +74,13 @@ def resolve(
     return snapshot
 
 
-def resolve_adapter(source: str, update: bool) -> Path:
-    """`source` is a folder, or a Hub id with an optional "@revision". `update` is as for a model."""
+def resolve_adapter(source: str, update: bool, check_size: Callable[[int], object] = lambda size: None) -> Path:
+    """`source` is a folder, a URL, or a Hub id with an optional "@revision". `update` is as for a model.
+
+    `check_size` may refuse the bytes of a URL's files before any is downloaded.
+    """
+    if url := object_urls.parse(source):
+        return sources.adapter(url, update, check_size)
     if folder := _local_folder(source, hub_id=source.partition("@")[0]):
         return folder
     repo, _, revision = source.partition("@")
@@ -115,16 +112,20 @@ def download_weights(model_id: str, revision: str | None, show_progress: bool) -
     logger.bind(folder=str(path)).info(f"{model_id} is downloaded, in {path}")
 
 
+def _in_cache(path: Path) -> Snapshot:
+    return Snapshot(path, next(one.name for one in (path, *path.parents) if one.parent.name == "snapshots"))
+
+
 def _local_model(name: str) -> Path | None:
     path = Path(name).expanduser()
     if path.is_file():
         if gguf.is_gguf(path.name) or _starts_as_gguf(path):
             return path.absolute()
-        raise FatalError(f"{name} is a file, and not in GGUF; give the folder that has the model's {_CONFIG}")
+        raise FatalError(f"{name} is a file, and not in GGUF; give the folder that has the model's {CONFIG}")
     if gguf.is_gguf(name) and ":" not in name and not path.is_dir():
         raise FatalError(f"no such file: {name}; a file on the Hub is named as in owner/repo:Q4_K_M")
     folder = _local_folder(name, hub_id=name.partition(":")[0])
-    if folder and _has_only_gguf(names := model_folder.file_names(folder)):
+    if folder and needed_files.has_only_gguf(names := model_folder.file_names(folder)):
         return folder / gguf.choose(names, "", name, f"{folder}/{{}}")
     return folder
 
@@ -133,10 +134,6 @@ def _starts_as_gguf(path: Path) -> bool:
     """Ollama's files have no suffix."""
     with path.open("rb") as file:
         return file.read(4) == b"GGUF"
-
-
-def _has_only_gguf(names: set[str]) -> bool:
-    return bool(gguf.models(names)) and not model_folder.weights_entry(names)
 
 
 def _local_folder(name: str, hub_id: str | None = None) -> Path | None:
@@ -163,7 +160,7 @@ def _from_hub(
     client.configure()
     cached = None
     try:
-        config = try_to_load_from_cache(repo, _CONFIG, revision=revision)
+        config = try_to_load_from_cache(repo, CONFIG, revision=revision)
         if not quant and isinstance(config, str) and model_folder.is_complete(Path(config).parent):
             cached = Path(config).parent.absolute()
         cached = cached or gguf_files.cached(repo, quant, revision)
@@ -200,7 +197,7 @@ def _explain(repo: str, revision: str | None, error: Exception) -> str:
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
             return f"no such folder or Hub model: {repo} (a private model needs HF_TOKEN)"
         case errors.RemoteEntryNotFoundError():
-            return f"{repo} on the Hub lacks {_CONFIG}, or a file that its index lists"
+            return f"{repo} on the Hub lacks {CONFIG}, or a file that its index lists"
         case errors.EgressLimitError():
             cause = "the account has used up its allowance of downloads from the Hub"
         case errors.HfHubHTTPError(response=response):
@@ -220,15 +217,7 @@ def _list_files(repo: str, revision: str | None) -> tuple[str, set[str]]:
 
 
 def _small_files(snapshot: Path, names: set[str]) -> set[str]:
-    """Of a repository's files, those that a model needs beside its config and its weights."""
-    # A model's own code is fetched with it, and runs only under --trust-remote-code.
-    has_code = "auto_map" in model_folder.read_config(snapshot)
-    code = {name for name in names if has_code and name.endswith(".py") and "/" not in name}
-    modules = set(filter(_MODULE_FILE.fullmatch, names)) if pooling.MODULES in names else set()
-    modules -= {
-        name.replace(model_folder.SAFETENSORS, model_folder.PICKLE) for name in modules if "safetensors" in name
-    }
-    return _SMALL_FILES & names | set(filter(_NAMED_TEMPLATE.fullmatch, names)) | code | modules
+    return needed_files.small_files(model_folder.read_config(snapshot), names)
 
 
 def _has_small_files(repo: str, snapshot: Path) -> bool:
@@ -243,7 +232,7 @@ def _has_small_files(repo: str, snapshot: Path) -> bool:
 def _fetch_small_files(repo: str, snapshot: Path, names: set[str]) -> None:
     download.fetch_small(repo, snapshot, _small_files(snapshot, names))
     # This stores the commit's listing in the cache. It is not trusted with the files: it hides the Hub's errors.
-    snapshot_download(repo, revision=snapshot.name, allow_patterns=_CONFIG)
+    snapshot_download(repo, revision=snapshot.name, allow_patterns=CONFIG)
 
 
 def _complete(repo: str, snapshot: Path) -> None:
@@ -263,9 +252,9 @@ def _download(
     repo: str, quant: str, revision: str | None, show_progress: bool, check_config: Callable[[dict[str, Any]], object]
 ) -> Path:
     commit, names = _list_files(repo, revision)
-    if quant or _has_only_gguf(names):
+    if quant or needed_files.has_only_gguf(names):
         return gguf_files.fetch(repo, revision, commit, gguf.choose(names, quant, repo, f"{repo}:{{}}"), show_progress)
-    snapshot = Path(hf_hub_download(repo, _CONFIG, revision=commit)).absolute().parent
+    snapshot = Path(hf_hub_download(repo, CONFIG, revision=commit)).absolute().parent
     check_config(model_folder.read_config(snapshot))
     entry = model_folder.weights_entry(names)
     if entry is None:
@@ -279,7 +268,7 @@ def _download(
     if missing:
         download.fetch_weights(repo, snapshot, missing, show_progress)
     # This points the revision at the commit. It comes last, so that a broken update leaves the old one in use.
-    hf_hub_download(repo, _CONFIG, revision=revision)
+    hf_hub_download(repo, CONFIG, revision=revision)
     return snapshot
 
 

@@ -57,7 +57,7 @@ class AdapterStore:
         if name in (*ANY_MODEL, self._settings.model_id, *self._settings.served_model_name):
             return AdapterAnswer(None, "already means the model without an adapter", "name")
         try:
-            adapter = self._read(name, snapshots.resolve_adapter(source, update))
+            adapter = self._read(name, snapshots.resolve_adapter(source, update, self._check_room))
         except Exception as error:  # The router is waiting for an answer, whatever went wrong.
             return AdapterAnswer(None, f"cannot be loaded: {one_line(error)}")
         logger.bind(adapter=name).info(f"Loading the adapter {name!r} from {source!r}")
