@@ -23,9 +23,11 @@ from tokenloom_router.api.http.app import make_app, make_metrics_app
 from tokenloom_router.api.http.server import HttpServer
 from tokenloom_router.api.kserve import inference_pb2, inference_pb2_grpc
 from tokenloom_router.api.kserve.servicer import Inference
+from tokenloom_router.api.masked_prompts import MaskedPrompts
 from tokenloom_router.network import ports
 from tokenloom_router.network.connections import ConnectionLimits, grpc_connection_options
 from tokenloom_router.runtime.gate import Gate
+from tokenloom_router.runtime.service import Service
 from tokenloom_router.telemetry.metrics import Metrics
 from tokenloom_router.telemetry.reports import Reporter
 
@@ -55,10 +57,14 @@ class Listeners:
         address = listener.getsockname()[0]
         origins = Origins(settings, address, self.gate.access.authenticates)
         app = make_app(self.gate, self.metrics, settings, origins, limits.http)
+        secret = settings.kv_events_endpoint and settings.kv_events_secret
+        masked = MaskedPrompts(self.gate, secret, settings.payload_limit) if secret else None
+        app = masked.in_front_of(app) if masked else app
         self._http: list[HttpServer] = [HttpServer(app, listener, limits.http, tls)]
         metrics_address = None
         if settings.prometheus_port is not None:
             app = make_metrics_app(self.gate, self.metrics, Origins(settings, address, authenticates=False))
+            app = masked.in_front_of(app) if masked else app
             listener = ports.bind(settings.hostname, settings.prometheus_port, "--prometheus-port")
             self._http.append(HttpServer(app, listener, limits.internal))
             metrics_address = self._http[-1].address
@@ -85,6 +91,20 @@ class Listeners:
         self._grpc[0].add_generic_rpc_handlers([UnknownMethods(self.gate)])
         self.bound = Bound(grpc_address, self._http[0].address, probe_address, metrics_address)
 
+        self._cache_events = None
+        if settings.kv_events_endpoint:
+            # No other server pays for the import.
+            from tokenloom_router.telemetry.cache_events.publisher import Publisher
+
+            self._cache_events = Publisher(settings, self.bound.http_address)
+
+    def watch(self, service: Service, restarts: Callable[[], int]) -> None:
+        """The metrics and the cache events follow this one from now on. Its KV pool is empty."""
+        model, scheduler = service.name(None), service.engine.scheduler
+        self.metrics.watch(model, scheduler, restarts, service.adapters.by_name)
+        if self._cache_events:
+            self._cache_events.watch(model, scheduler)
+
     async def open(self) -> None:
         await self._health.set("liveness", health_pb2.HealthCheckResponse.SERVING)
         await self.announce(False)
@@ -108,6 +128,8 @@ class Listeners:
         await self.announce(False)
         stops = [server.stop(_CLOSING_SECONDS) for server in self._grpc]
         await asyncio.gather(*stops, *(http.close(_CLOSING_SECONDS) for http in self._http))
+        if self._cache_events:
+            await self._cache_events.close()
         await self._reporter.close()
 
 

@@ -4,6 +4,7 @@ from collections import deque
 
 from tokenloom_common.cache import BLOCK_TOKENS, CacheGroup
 from tokenloom_common.wire import shard_pb2 as wire
+from tokenloom_router.scheduler.cache.observer import CacheObserver
 from tokenloom_router.scheduler.cache.pool import BlockPool
 from tokenloom_router.scheduler.cache.states import StatePool, StateTable
 from tokenloom_router.scheduler.cache.tables import BlockTables
@@ -24,6 +25,12 @@ class Batch:
         self.awaiting: deque[dict[int, Sequence]] = deque()
         self._free_slots: list[int] = []
         self._groups, self._chunk, self._paged = groups, chunk, paged
+        self._observer: CacheObserver | None = None
+
+    def observe(self, observer: CacheObserver | None) -> None:
+        self._observer, self.pool.on_evict = observer, observer.evicted if observer else None
+        if observer:
+            observer.cleared()
 
     def needed_blocks(self, sequence: Sequence) -> int:
         """To be admitted."""
@@ -149,7 +156,9 @@ class Batch:
     def publish_known(self, sequence: Sequence) -> None:
         """A block that ends in a carried token can be named only when that token has come."""
         if self._paged:
-            sequence.tables.publish(min(sequence.computed, len(sequence.tokens)))
+            for block in sequence.tables.publish(min(sequence.computed, len(sequence.tokens))):
+                if self._observer:
+                    self._observer.stored(sequence, block)
 
     def find_drafted(self, sequence: Sequence) -> None:
         """Pass over the blocks that the draft model has computed for another sequence."""

@@ -20,6 +20,7 @@ from tokenloom_router.errors import GenerationError, RequestError
 from tokenloom_router.output.choice import Update
 from tokenloom_router.requests.grammars.matcher import Matcher
 from tokenloom_router.scheduler.batch import Batch
+from tokenloom_router.scheduler.cache.observer import CacheObserver
 from tokenloom_router.scheduler.cache.pool import BlockPool
 from tokenloom_router.scheduler.cache.tiles import TileCache
 from tokenloom_router.scheduler.crashes import Crashes
@@ -86,6 +87,7 @@ class Scheduler:
         self._drafter = speculation and Drafter(speculation)
         self._prefill_budget = prefill_budget
         self._short_step = min(prefill_budget, max(_SHORT_STEP, prefill_budget // 8))
+        self._observer: CacheObserver | None = None
         self._batch = self._new_batch(blocks)
         self._tenants = Tenants(half_life=4 * max(prefill_budget, streams), grain=self._short_step)
         self._crashes = Crashes(prefill_budget + streams)
@@ -168,6 +170,11 @@ class Scheduler:
         """Those that wait, in order."""
         found = self._tenants.active.get(tenant)
         return found.waiting if found else []
+
+    def observe(self, observer: CacheObserver | None) -> None:
+        """In place of the last one. It is told that the cache is empty, and then of every change."""
+        self._observer = observer
+        self._batch.observe(observer)
 
     def resize_pool(self, blocks: int) -> None:
         """To what shards that have just started hold."""
@@ -286,7 +293,9 @@ class Scheduler:
         return [(sequence, GenerationError("the request crashed the shards twice at one position, running alone"))]
 
     def _new_batch(self, blocks: int) -> Batch:
-        return Batch(blocks, self._groups, self._prefill_budget, self._paged, self._states)
+        batch = Batch(blocks, self._groups, self._prefill_budget, self._paged, self._states)
+        batch.observe(self._observer)
+        return batch
 
     def _plan_alone(self, plan: _Plan, sequence: Sequence) -> None:
         if sequence.mask is None:

@@ -1,11 +1,15 @@
 """Prometheus metrics, under the names that TGI's and vLLM's dashboards, autoscalers and gateways read."""
 
 import time
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import accumulate
 
 import prometheus_client
 from prometheus_client import CollectorRegistry, Histogram, Metric, generate_latest
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from tokenloom_common import logs
 from tokenloom_common.cache import BLOCK_TOKENS
@@ -15,6 +19,7 @@ from tokenloom_router.scheduler.scheduler import Scheduler
 OUTCOMES = ("ok", "cancelled", "invalid", "overloaded", "unavailable", "unauthenticated", "error")
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_GAP_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 2) for step in (1, 1.5, 2.5, 5, 7.5)]
 _SIZES = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 # Callers may choose tenants' names, and each costs the scraper two series for good.
 _MOST_TENANTS = 256
@@ -47,22 +52,32 @@ class Metrics:
         self._stale = stale
         self._evictions = evictions
         self._registry = CollectorRegistry()
+        self._families: dict[str, Histogram] = {}  # By name.
         self._histograms: dict[str, list[Histogram]] = {}
         self._model: dict[str, str] = {}
         self._scheduler: Scheduler | None = None
         self._outcomes = Counter(dict.fromkeys(OUTCOMES, 0))
         self._tokens: dict[str, Counter[str]] = {}  # By tenant, and then by kind.
+        self._finishes = Counter(stop=0, length=0, abort=0)
+        self._gaps = _QuickHistogram(_GAP_SECONDS)
         self._steps = 0
+        self._earlier = Counter[str]()  # What to add to the scheduler's counts, for those that it has replaced.
 
-    def watch(self, model: str, scheduler: Scheduler, restarts: Callable[[], int]) -> None:
+    def watch(
+        self, model: str, scheduler: Scheduler, restarts: Callable[[], int], adapters: Collection[str] = ()
+    ) -> None:
+        """In place of the last scheduler. The counters go on. `adapters` is a live view of the loaded ones' names."""
+        if self._scheduler:
+            self._earlier.update(_counts(self._scheduler))
+        self._earlier.subtract(_counts(scheduler))
         self._model, self._scheduler, self._restarts = {"model_name": model}, scheduler, restarts
+        self._adapters = adapters
         for key, (about, buckets, tgi, vllm) in _HISTOGRAMS.items():
             made = self._histograms[key] = []
             if tgi:
-                made.append(Histogram(tgi, about, buckets=buckets, registry=self._registry))
+                made.append(self._histogram(tgi, about, buckets))
             if vllm:
-                family = Histogram(f"vllm:{vllm}", about, self._model, buckets=buckets, registry=self._registry)
-                made.append(family.labels(model))
+                made.append(self._histogram(f"vllm:{vllm}", about, buckets, "model_name").labels(model))
 
     def count_step(self, spans: int, seconds: float) -> None:
         self._steps += 1
@@ -74,6 +89,11 @@ class Metrics:
         if first:
             counts.update(prompt=len(generation.request.input), cached=generation.cached_tokens)
             self._observe({"first token": time.monotonic() - generation.arrived_at})
+
+    def count_gap(self, seconds: float | None) -> None:
+        """Between two tokens of a choice."""
+        if seconds is not None:
+            self._gaps.observe(seconds)
 
     def count_call(self, outcome: str, generations: list[Generation], seconds: float) -> None:
         self._outcomes[outcome] += 1
@@ -91,6 +111,11 @@ class Metrics:
         """Names no tenant but those given."""
         families = [*self._collect(), *self._registry.collect(), *([self._by_tenant(tenants)] if tenants else [])]
         return generate_latest(_Fixed(families))
+
+    def _histogram(self, name: str, about: str, buckets: Sequence[float], *labels: str) -> Histogram:
+        if name not in self._families:
+            self._families[name] = Histogram(name, about, labels, buckets=buckets, registry=self._registry)
+        return self._families[name]
 
     def _counts_of(self, tenant: str) -> Counter[str]:
         if tenant not in self._tokens:
@@ -125,6 +150,7 @@ class Metrics:
 
     def _collect_engine(self, scheduler: Scheduler) -> Iterator[Metric]:
         model, pool, tokens = self._model, scheduler.pool, sum(self._tokens.values(), Counter[str]())
+        counts = {name: count + self._earlier[name] for name, count in _counts(scheduler).items()}
         for about, value, tgi, vllm in (
             ("Choices that wait for their turn.", scheduler.waiting, "tgi_queue_size", "vllm:num_requests_waiting"),
             ("Choices in the batch.", scheduler.running, "tgi_batch_current_size", "vllm:num_requests_running"),
@@ -144,18 +170,30 @@ class Metrics:
         yield _family("tokenloom_state_slots", "gauge", "The slots for the states of recurrent layers.", *slots)
         if scheduler.tiles:
             about = "Parts of images that went through the image tower."
-            yield _family("tokenloom_image_tiles_encoded", "counter", about, ({}, scheduler.tiles.encoded))
+            yield _family("tokenloom_image_tiles_encoded", "counter", about, ({}, counts["tiles"]))
         yield _family("tokenloom_shard_restarts", "counter", "Restarts of the shards.", ({}, self._restarts()))
         for name, about, value in (
             ("prompt_tokens", "Prompt tokens.", tokens["prompt"]),
             ("generation_tokens", "Generated tokens.", tokens["generated"]),
             ("prefix_cache_queries", "Prompt tokens looked for in the cache.", tokens["prompt"]),
             ("prefix_cache_hits", "Prompt tokens found in the cache.", tokens["cached"]),
-            ("num_preemptions", "Choices that lost their blocks to others.", scheduler.preemptions),
-            ("spec_decode_num_draft_tokens", "Draft tokens that were checked.", scheduler.draft_tokens),
-            ("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.", scheduler.accepted_draft_tokens),
+            ("num_preemptions", "Choices that lost their blocks to others.", counts["preemptions"]),
+            ("spec_decode_num_draft_tokens", "Draft tokens that were checked.", counts["drafted"]),
+            ("spec_decode_num_accepted_tokens", "Draft tokens that were accepted.", counts["accepted"]),
         ):
             yield _family(f"vllm:{name}", "counter", about, (model, value))
+        by_reason = ((model | {"finished_reason": reason}, count) for reason, count in self._finishes.items())
+        yield _family("vllm:request_success", "counter", "Choices that have ended, by the reason.", *by_reason)
+        for name in "time_per_output_token_seconds", "inter_token_latency_seconds":  # vLLM has renamed it.
+            yield self._gaps.family(f"vllm:{name}", "Seconds between two tokens of a choice.", model)
+        yield self._loaded_adapters()
+
+    def _loaded_adapters(self) -> Metric:
+        """A request never causes a load. So no adapter waits, and a gateway must see no room for one that is absent."""
+        names = sorted(name for name in self._adapters if "," not in name)  # It would read as two other names.
+        labels = {"max_lora": str(len(names)), "running_lora_adapters": ",".join(names), "waiting_lora_adapters": ""}
+        about = "The adapters that are loaded. The value is the time."
+        return _family("vllm:lora_requests_info", "gauge", about, (labels, time.time()))
 
     def _by_tenant(self, tenants: Collection[str]) -> Metric:
         samples = (
@@ -165,6 +203,34 @@ class Metrics:
             for kind in ("prompt", "generated")
         )
         return _family("tokenloom_tenant_tokens", "counter", "Tokens, by tenant.", *samples)
+
+
+def _counts(scheduler: Scheduler) -> dict[str, int]:
+    return {
+        "preemptions": scheduler.preemptions,
+        "drafted": scheduler.draft_tokens,
+        "accepted": scheduler.accepted_draft_tokens,
+        "tiles": scheduler.tiles.encoded if scheduler.tiles else 0,
+    }
+
+
+class _QuickHistogram:
+    """For a value that comes with every token. The library's takes two locks and walks its buckets for each."""
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self._bounds = [*bounds, float("inf")]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def family(self, name: str, about: str, labels: dict[str, str]) -> Metric:
+        family = HistogramMetricFamily(name, about, labels=list(labels))
+        buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
+        family.add_metric(list(labels.values()), list(buckets), self._sum)
+        return family
 
 
 class _Fixed(prometheus_client.registry.Collector):

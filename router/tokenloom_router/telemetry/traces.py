@@ -11,11 +11,13 @@ from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Reso
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.types import AttributeValue
 
 from tokenloom_router.admission.caller import Caller
+from tokenloom_router.telemetry import gen_ai
 
 _FLUSH_SECONDS = 1
-_STANDARD_NAMES = {"prompt_tokens": "gen_ai.usage.input_tokens", "generated_tokens": "gen_ai.usage.output_tokens"}
+_IN_GEN_AI = "prompt_tokens", "generated_tokens"  # The conventions have their own names for these facts.
 
 
 class Traces:
@@ -36,9 +38,9 @@ class Traces:
             return round((epoch + moment) * 1e9)
 
         parent = TraceContextTextMapPropagator().extract(caller.headers)
-        attributes = {_STANDARD_NAMES.get(name, f"tokenloom.{name}"): value for name, value in facts.items()}
+        name = gen_ai.span_name(caller.inference) if caller.inference else caller.route
         span = self._tracer.start_span(
-            caller.route, parent, trace.SpanKind.SERVER, attributes, start_time=stamp(caller.arrived_at)
+            name, parent, trace.SpanKind.SERVER, _attributes(caller, facts), start_time=stamp(caller.arrived_at)
         )
         if facts["outcome"] in ("error", "unavailable"):
             span.set_status(trace.StatusCode.ERROR)
@@ -57,3 +59,10 @@ class Traces:
         flush = threading.Thread(target=self._provider.shutdown, daemon=True)
         flush.start()
         await asyncio.to_thread(flush.join, _FLUSH_SECONDS)
+
+
+def _attributes(caller: Caller, facts: Mapping[str, str | float]) -> dict[str, AttributeValue]:
+    found: dict[str, AttributeValue] = {f"tokenloom.{name}": facts[name] for name in facts if name not in _IN_GEN_AI}
+    if facts["outcome"] not in ("ok", "cancelled"):
+        found["error.type"] = facts["outcome"]
+    return found | (gen_ai.attributes(caller, caller.inference) if caller.inference else {})

@@ -39,9 +39,9 @@ class FullTable:
         """How long the table must be before the next span of a sequence that has so many tokens."""
         return blocks_for(tokens)
 
-    def publish(self, block: int) -> None:
-        if block >= self.first:
-            self._pool.publish(self.blocks[block], self.key(block))
+    def publish(self, block: int) -> bool:
+        """Returns whether the pool lacked it."""
+        return block >= self.first and self._pool.publish(self.blocks[block], self.key(block))
 
 
 class WindowTable(FullTable):

@@ -1,7 +1,7 @@
 """The one pool of KV blocks, and the prefix cache."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
@@ -15,6 +15,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self.drafted: set[int] = set()  # The full blocks that a draft model has computed too.
+        self.on_evict: Callable[[bytes], None] | None = None  # Given the block's key.
 
     @property
     def free(self) -> int:
@@ -50,11 +51,13 @@ class BlockPool:
         self.hold(blocks)
         return blocks
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Offer a full block for sharing, unless another already holds the same tokens."""
-        if key not in self._block_of:
-            self._block_of[key] = block
-            self._key_of[block] = key
+    def publish(self, block: int, key: bytes) -> bool:
+        """Offer a full block for sharing. Returns False if another already holds the same tokens."""
+        if key in self._block_of:
+            return False
+        self._block_of[key] = block
+        self._key_of[block] = key
+        return True
 
     def release(self, blocks: list[int], evict_first: bool = False) -> None:
         # Last first, so that a prefix outlives what follows it.
@@ -77,5 +80,7 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._block_of[self._key_of.pop(block)]
+        del self._block_of[key := self._key_of.pop(block)]
+        if self.on_evict:
+            self.on_evict(key)
         return block

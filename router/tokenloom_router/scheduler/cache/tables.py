@@ -92,14 +92,21 @@ class BlockTables:
                 table.sent = len(table.blocks)
         self._unsent = False
 
-    def publish(self, tokens: int) -> None:
-        """Offer the full blocks among so many first tokens for sharing."""
+    def key(self, block: int) -> bytes:
+        """In the first group."""
+        return self._growing[0].key(block)
+
+    def publish(self, tokens: int) -> list[int]:
+        """Offer the full blocks among so many first tokens for sharing. Returns those that the first group lacked."""
+        new = []
         while (self._published + 1) * BLOCK_TOKENS <= tokens:
             for table in self._growing:
-                table.publish(self._published)
+                if table.publish(self._published) and table is self._growing[0]:
+                    new.append(self._published)
             self._published += 1
         if self.states:
             self.states.publish(tokens)
+        return new
 
     def publish_source(self) -> None:
         for table in self.all:

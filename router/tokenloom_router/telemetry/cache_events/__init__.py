@@ -1,0 +1,1 @@
+"""Tells a gateway, such as llm-d, which blocks the prefix cache holds."""
