@@ -10,10 +10,10 @@ from typing import Annotated, Any
 import typer
 from loguru import logger
 
-from tokenloom_cli.command_line import options, tgi_flags
+from tokenloom_cli.command_line import batch_flags, options, tgi_flags
 from tokenloom_common import VERSION, logs
 from tokenloom_common.errors import FatalError
-from tokenloom_common.flags import LARGEST, stop_strings
+from tokenloom_common.flags import LARGEST, listed, stop_strings
 from tokenloom_common.settings import FLAGS, LogLevel, Settings
 
 app = typer.Typer(
@@ -49,6 +49,16 @@ Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_
 ModelArgument = Annotated[
     str, typer.Argument(envvar="MODEL_ID", metavar="MODEL", help="A Hub id, a folder, a GGUF file, or REPO:QUANT.")
 ]
+Config = Annotated[
+    Path | None,
+    typer.Option(
+        envvar="TOKENLOOM_CONFIG",
+        callback=options.read_config,
+        is_eager=True,
+        metavar="FILE",
+        help="A YAML file of flags, with lines such as `num-shard: 2`. Flags and variables win over it.",
+    ),
+]
 
 
 @app.callback()
@@ -63,16 +73,7 @@ def serve(
     model: Annotated[
         str | None, typer.Argument(metavar="MODEL", help="A Hub id, a folder, a GGUF file, or REPO:QUANT.")
     ] = None,
-    config: Annotated[
-        Path | None,
-        typer.Option(
-            envvar="TOKENLOOM_CONFIG",
-            callback=options.read_config,
-            is_eager=True,
-            metavar="FILE",
-            help="A YAML file of flags, with lines such as `num-shard: 2`. Flags and variables win over it.",
-        ),
-    ] = None,
+    config: Config = None,
     version: Version = False,
     **flags: Any,
 ) -> None:
@@ -269,6 +270,65 @@ def bench(
         from tokenloom_cli.bench.options import Options
 
         bench(Options(**flags))
+
+
+@app.command(cls=options.ServeCommand)
+@options.with_settings(batch_flags.SETTINGS)
+def batch(
+    context: typer.Context,
+    input: Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests, in OpenAI's batch format.")],
+    output: Annotated[Path, typer.Argument(metavar="OUT.jsonl", help="Their results. Replies in it are kept.")],
+    own_model: Annotated[
+        str | None, typer.Option("--model", help="Start a server of this model, as serve does.", metavar="MODEL")
+    ] = None,
+    url: Annotated[
+        list[str] | None,
+        typer.Option(envvar="TOKENLOOM_URL", help="Or use these running replicas. Repeatable.", metavar="URL,..."),
+    ] = None,
+    parts: Annotated[
+        int | None, typer.Option(help="Cut the rows into this many parts.", min=1, metavar="N", show_default="1")
+    ] = None,
+    part: Annotated[
+        int | None, typer.Option(envvar="JOB_COMPLETION_INDEX", help="The part to do, from 0.", min=0, metavar="N")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="With its custom_id, seeds a row that has no seed.", metavar="N")] = 0,
+    priority: Annotated[
+        int, typer.Option(help="For rows that have none. Lower goes first.", min=-LARGEST, max=LARGEST, metavar="N")
+    ] = 1000,
+    concurrency: Annotated[
+        int | None,
+        typer.Option(
+            help="The most rows open at each server.",
+            min=1,
+            metavar="N",
+            show_default="its queue slots, or half of a replica's",
+        ),
+    ] = None,
+    mix_fingerprints: Annotated[
+        bool, typer.Option("--mix-fingerprints", help="Keep replies whose fingerprints differ.")
+    ] = False,
+    wait: Annotated[
+        float, typer.Option(help="Stop when no server has been available for so long.", min=0, metavar="SECONDS")
+    ] = 600,
+    timeout: Annotated[
+        float, typer.Option(help="A slower row is sent again.", min=0.001, max=LARGEST // 1000, metavar="SECONDS")
+    ] = 3600,
+    api_key: ApiKey = None,
+    tls_ca: TlsCa = None,
+    tls_identity: TlsIdentity = None,
+    config: Config = None,
+    **flags: Any,
+) -> None:
+    """Answer a file of requests. After any interruption, the same command goes on where it stopped."""
+    given = locals().copy()
+    given["part"], given["parts"] = batch_flags.part_of(context, part, parts)
+    given["url"], model = batch_flags.servers_of(context, listed(url or []), own_model, flags["model_id"])
+    with _command(**flags):
+        from tokenloom_cli.batch.command import batch
+        from tokenloom_cli.batch.options import Options
+
+        settings = options.read_settings(context, flags | {"model_id": model})
+        batch(Options(**{name: given[name] for name in Options.__annotations__}), settings)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import base64
 import json
-import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 import aiohttp
 
+from tokenloom_cli import http_client
 from tokenloom_cli.bench.openai_stream import Transcript, error_message
 from tokenloom_cli.bench.options import Options
 from tokenloom_cli.bench.target import Chat, Reply, Request, RequestError, Target, Texts
@@ -24,40 +24,16 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, aiohttp.http.H
 
 @asynccontextmanager
 async def connect(url: str, options: Options) -> AsyncIterator[Target]:
-    base, headers = _base(url), _authorization(options.api_key)
+    base, headers = http_client.root_of(url) + "/v1", http_client.authorization(options.api_key)
+    tls = http_client.tls(options.tls_ca, options.tls_identity)
     # A connection for each request: reusing one that the server is just closing would count as its failure.
-    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=_tls(options))
+    connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=tls)
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()) as session:
         try:
             target = _OpenAiTarget(session, base, options.model, await _models(session, base, options))
         except _MALFORMED:
             raise FatalError(f"{base}/models does not list models as OpenAI does (see --url)") from None
         yield target
-
-
-def _base(url: str) -> str:
-    if not url.startswith(("http://", "https://")) or set(url) & set("@?#"):
-        raise FatalError("--url must look like http://127.0.0.1:3000, with no user or query; a key goes in --api-key")
-    return url.rstrip("/").removesuffix("/v1") + "/v1"
-
-
-def _authorization(api_key: str | None) -> dict[str, str]:
-    key = (api_key or "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise FatalError("--api-key must be one line of printable ASCII characters")
-    return {"authorization": f"Bearer {key}"} if key else {}
-
-
-def _tls(options: Options) -> ssl.SSLContext | bool:
-    if not (options.tls_ca or options.tls_identity):
-        return True
-    try:
-        context = ssl.create_default_context(cafile=options.tls_ca)
-        if options.tls_identity:
-            context.load_cert_chain(options.tls_identity)
-    except OSError as error:
-        raise FatalError(f"cannot read --tls-ca or --tls-identity as PEM: {error.strerror}") from None
-    return context
 
 
 async def _models(session: aiohttp.ClientSession, base: str, options: Options) -> list[dict[str, Any]]:

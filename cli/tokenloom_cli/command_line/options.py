@@ -100,11 +100,15 @@ def drop_service_links() -> None:
 
 
 class ServeCommand(TyperCommand):
+    """A command that takes a server's settings."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         try:
             return super().parse_args(ctx, list(args))
         except Exception as error:
-            advice = [one for argument in args if (one := vllm_flags.advice(argument.partition("=")[0]))]
+            own = {name for option in self.params for name in option.opts}
+            names = (argument.partition("=")[0] for argument in args)
+            advice = [one for name in names if name not in own and (one := vllm_flags.advice(name))]
             if advice and type(error).__name__ == "NoSuchOption":  # typer does not export the class.
                 ctx.fail("\n".join(advice))
             if (option := getattr(error, "param", None)) and self._came_from_file(ctx, option, args):
@@ -121,5 +125,6 @@ class ServeCommand(TyperCommand):
         records = {one.name: record for one in self.get_params(ctx) if (record := one.get_help_record(ctx))}
         groups = {"Options": [name for name in records if name not in FLAGS], **GROUPS}
         for heading, names in groups.items():
-            with formatter.section(heading):
-                formatter.write_dl([records[name] for name in names])
+            if rows := [records[name] for name in names if name in records]:
+                with formatter.section(heading):
+                    formatter.write_dl(rows)

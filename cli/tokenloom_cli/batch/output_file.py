@@ -1,0 +1,136 @@
+"""The output, which is also the record of how far the batch has come.
+
+Replies are appended as they arrive, and failures only when every row has been tried. So what a run must do again, a
+line that a kill has torn and the rows that failed, is at the end of the file, and is simply cut off.
+"""
+
+import codecs
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from tokenloom_cli.batch.rows import ID_PREFIX, CustomId
+from tokenloom_common.errors import FatalError
+
+_LINE_START = b'{"id": "' + ID_PREFIX.encode()
+
+
+def response_line(id: str, custom_id: CustomId, status: int, body: bytes) -> bytes:
+    """The body is JSON, and is kept as the server wrote it."""
+    head = json.dumps({"id": id, "custom_id": custom_id, "response": {"status_code": status, "request_id": id}})
+    return b'%b, "body": %b}, "error": null}\n' % (head.removesuffix("}}").encode(), body.translate(None, b"\r\n"))
+
+
+def error_line(id: str, custom_id: CustomId | None, code: str, message: str) -> bytes:
+    fields = {"id": id, "custom_id": custom_id, "response": None, "error": {"code": code, "message": message}}
+    return json.dumps(fields).encode() + b"\n"
+
+
+@dataclass(frozen=True)
+class Entry:
+    line: int
+    end: int
+    id: str
+    custom_id: CustomId | None
+    reply: dict[str, Any] | None  # None if the row failed.
+
+
+class OutputFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._kept: int | None = 0  # Where the file will be cut, until it has been.
+        self._failure: FatalError | None = None
+        if path.exists() and not path.is_file():
+            raise FatalError(f"{path} must be a file, because a later run reads it to go on")
+        with self._writing():
+            self._file = path.open("a+b", buffering=0)
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # It ends with this process, however that ends.
+            except BlockingIOError:
+                self._file.close()
+                raise FatalError(f"another batch is writing {path}; each run and each part needs its own") from None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def recorded(self) -> Iterator[Entry]:
+        """The lines up to the last reply. They stay, and the first write cuts off the rest."""
+        line = end = 0
+        for entry in self._entries(0, 0):
+            if entry.reply is None:
+                continue
+            if entry.line > line + 1:  # Failures before a reply, as in a file that was sorted or joined.
+                yield from takewhile(lambda one: one.reply is None, self._entries(line, end))
+            yield entry
+            line, end = entry.line, entry.end
+            self._kept = end
+
+    def append(self, line: bytes) -> None:
+        with self._writing():
+            line = self._cut() + line
+            while line:
+                line = line[self._file.write(line) :]
+
+    def sync(self) -> None:
+        """Only a crash of the whole machine can lose what was appended since."""
+        with self._writing():
+            os.fsync(self._file.fileno())
+
+    def finish(self) -> None:
+        self.append(b"")
+        self.sync()
+        if not (self.path.exists() and os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))):
+            raise FatalError(f"{self.path} was moved, replaced or deleted during the run")
+
+    def _cut(self) -> bytes:
+        """Returns the line break that an editor may have taken from the last line."""
+        if (kept := self._kept) is None:
+            return b""
+        self._kept = None
+        if kept < os.fstat(self._file.fileno()).st_size:
+            self._file.truncate(kept)
+        return b"\n" if kept and os.pread(self._file.fileno(), 1, kept - 1) != b"\n" else b""
+
+    def _entries(self, number: int, end: int) -> Iterator[Entry]:
+        """Those after line `number`, which ends at `end`."""
+        with self.path.open("rb") as file:
+            file.seek(end)
+            for line in file:
+                number, end = number + 1, end + len(line)
+                if entry := _entry(number, end, line):
+                    yield entry
+                elif line.removeprefix(codecs.BOM_UTF8).strip() and not _is_torn(line):
+                    problem = f"{self.path}, line {number}: launcher batch did not write this, or it is damaged"
+                    raise FatalError(f"{problem}; name another output file, or delete the line")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        if self._failure:  # A later write might succeed, and leave a torn line in the middle.
+            raise self._failure
+        try:
+            yield
+        except OSError as error:
+            self._failure = FatalError(f"cannot write {self.path}: {error.strerror}")
+            raise self._failure from None
+
+
+def _entry(number: int, end: int, line: bytes) -> Entry | None:
+    try:
+        fields = json.loads(line.decode("utf-8-sig"))
+        response = fields["response"]
+        reply = dict(response["body"]) if response and response["status_code"] == 200 else None
+        ours = fields["id"].startswith(ID_PREFIX)
+        return Entry(number, end, fields["id"], fields["custom_id"], reply) if ours else None
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _is_torn(line: bytes) -> bool:
+    """After a power cut, a file may also end in zeros."""
+    return not line.endswith(b"\n") and _LINE_START.startswith(line.rstrip(b"\0")[: len(_LINE_START)])
