@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import shutil
 import signal
 import socket
 import ssl
@@ -15,45 +16,35 @@ import kubernetes_validate
 import pytest
 import trustme
 import yaml
+import zmq
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fake_hub import REPO, FakeHub
+from charts import (
+    CHART,
+    DIGEST,
+    EVERYTHING,
+    GATEWAY,
+    HOSTS,
+    MONITORED,
+    NEWEST,
+    OLDEST,
+    PICKERS,
+    POOLED,
+    RELEASED,
+    ROUTED,
+    SECRETS,
+    SEVERAL,
+    VARIANTS,
+    helm,
+    pod_templates,
+    render,
+    specs,
+)
+from fake_hub import FakeHub
 from servers import LAUNCHER, PATIENCE, eventually, refusal, request
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 
-CHART = Path(__file__).parents[2] / "deploy/helm/tokenloom"
-OLDEST, NEWEST = "1.27", "1.37"
-REQUIRED = {"image": {"repository": "tokenloom"}, "model": {"id": REPO}}
-SECRETS = {"hfToken": "hub", "apiKeys": "callers", "adminKey": "admin", "tls": "certificate", "clientCa": "authority"}
-MONITORED = {"monitoring": {"enabled": True, "labels": {"release": "1"}}, "autoscaling": {"enabled": True}}
-HOSTS = {"hosts": 2, "secrets": {"cluster": "cluster"}}
-EVERYTHING = MONITORED | {
-    "image": {"repository": "team/tokenloom", "tag": "1.0", "pullPolicy": "Always", "pullSecrets": ["1"]},
-    "model": {"id": REPO, "revision": "1234567"},
-    "shardsPerHost": 2,
-    "args": ["--max-total-tokens", "64"],
-    "env": {"HF_HUB_OFFLINE": "true"},
-    "resources": {"requests": {"cpu": "500m"}},
-    "cache": {"claimName": "1"},
-    "secrets": SECRETS | HOSTS["secrets"],
-    "shutdown": {"drainDelaySeconds": 0, "gracePeriodSeconds": 600},
-    "networkPolicy": {"clients": [{"namespaceSelector": {}}], "scrapers": []},
-    "podLabels": {"team": "yes", "app.kubernetes.io/component": "mine"},
-    "podAnnotations": {"note": "1"},
-    "nodeSelector": {"pool": "1"},
-    "tolerations": [{"operator": "Exists"}],
-    "affinity": {"nodeAffinity": {}},
-    "volumes": [{"name": "template", "configMap": {"name": "template"}}],
-    "volumeMounts": [{"name": "template", "mountPath": "/template"}],
-}
-SETUPS = {
-    "defaults": {},
-    "no policy": {"networkPolicy": {"enabled": False}, "replicas": 0},
-    "hosts": HOSTS,
-    "everything": EVERYTHING,
-    "everything on hosts": EVERYTHING | {"hosts": 3},
-}
-# These have no schema here, so each is listed with the fields that its spec may have.
+# These have no schema here, so each is listed with the fields that its spec may have. drills/cluster.py checks more.
 CUSTOM_KINDS = {
     ("leaderworkerset.x-k8s.io/v1", "LeaderWorkerSet"): {
         "replicas",
@@ -63,32 +54,24 @@ CUSTOM_KINDS = {
     },
     ("monitoring.coreos.com/v1", "ServiceMonitor"): {"selector", "endpoints"},
     ("monitoring.coreos.com/v1", "PrometheusRule"): {"groups"},
+    ("gateway.networking.k8s.io/v1", "HTTPRoute"): {"parentRefs", "hostnames", "rules"},
+    ("gateway.networking.k8s.io/v1", "GRPCRoute"): {"parentRefs", "hostnames", "rules"},
+    ("inference.networking.k8s.io/v1", "InferencePool"): {"selector", "targetPorts", "endpointPickerRef"},
 }
+OTHER = {"model": {"id": "team/other"}}
+POD_IP = "10.1.2.3"
 
 
 def run(*command, input):
     return subprocess.run(command, input=input, capture_output=True, text=True, timeout=PATIENCE)
 
 
-def helm(*command, values):
-    return run("helm", *command, CHART, "--values", "-", input=json.dumps(REQUIRED | values))
+def named(resources, kind):
+    return {resource["metadata"]["name"]: resource for resource in resources if resource["kind"] == kind}
 
 
-def render(values):
-    result = helm("template", "llm", "--namespace", "default", "--kube-version", OLDEST, values=values)
-    assert result.returncode == 0, result.stderr
-    return list(yaml.safe_load_all(result.stdout))
-
-
-def specs(resources, kind):
-    return [resource["spec"] for resource in resources if resource["kind"] == kind]
-
-
-def pod_templates(resources):
-    """The server's, and then the worker's if there is one."""
-    groups = [spec["leaderWorkerTemplate"] for spec in specs(resources, "LeaderWorkerSet")]
-    templates = [group[role] for group in groups for role in ("leaderTemplate", "workerTemplate")]
-    return templates + [spec["template"] for spec in specs(resources, "Deployment")]
+def variables(container):
+    return {one["name"]: one.get("valueFrom") or one["value"] for one in container["env"]}
 
 
 def selects(labels, resource):
@@ -108,6 +91,11 @@ def validate(resources, version=NEWEST):
 def expanded(text, variables):
     """As the kubelet reads an argument or a variable."""
     return re.sub(r"\$\$|\$\((\w+)\)", lambda match: variables.get(match[1], match[0]) if match[1] else "$", text)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 class Pod:
@@ -136,6 +124,8 @@ class Pod:
         for variable in container["env"]:
             if source := variable.get("valueFrom", {}).get("secretKeyRef"):
                 value = self.secrets[source["name"]][source["key"]].decode()
+            elif field := variable.get("valueFrom", {}).get("fieldRef"):
+                value = {"status.podIP": POD_IP}[field["fieldPath"]]
             else:
                 value = expanded(variable["value"], env)
             if value.startswith("/"):
@@ -145,6 +135,10 @@ class Pod:
             env[variable["name"]] = value
         self._ports = {int(env[variable]): address for variable, address in self.ADDRESSES.items()}
         env |= dict.fromkeys(self.ADDRESSES, "0")
+        if endpoint := env.get("TOKENLOOM_KV_EVENTS_ENDPOINT"):
+            host, _, port = endpoint.rpartition(":")
+            self.events = {int(port): (free := free_port())}
+            env["TOKENLOOM_KV_EVENTS_ENDPOINT"] = f"{host}:{free}"
         arguments = [expanded(argument, env).replace("=0.0.0.0", "=127.0.0.1") for argument in container["args"]]
         with (self.folder / "log").open("w") as log:
             return subprocess.Popen([LAUNCHER, *arguments], env=env, stderr=log)
@@ -199,11 +193,13 @@ def hub(tiny_folder):
         hub.shutdown()
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-def test_the_chart_is_valid(setup):
-    lint = helm("lint", "--strict", values=SETUPS[setup])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_chart_is_valid(variant):
+    lint = helm("lint", "--strict", values=VARIANTS[variant])
     assert lint.returncode == 0, lint.stdout + lint.stderr
-    validate(render(SETUPS[setup]), OLDEST if setup == "everything" else NEWEST)
+    resources = render(VARIANTS[variant])
+    validate(resources, OLDEST if variant == "everything" else NEWEST)
+    assert len({(one["kind"], one["metadata"]["name"]) for one in resources}) == len(resources)
 
 
 @pytest.mark.parametrize(
@@ -231,6 +227,36 @@ def test_validation_sees_into_custom_kinds(right, wrong):
         ({"hosts": 2}, "needs secrets.cluster"),
         ({"secrets": {"clientCa": "authority"}}, "needs secrets.tls"),
         ({"autoscaling": {"enabled": True, "minReplicas": 5}}, "is above"),
+        ({"image": {}}, "image.repository is required"),
+        ({"image": {"repository": "tokenloom", "digest": "0f0f"}}, "digest"),
+        ({"image": {"repository": "tokenloom", "tag": f"1@{DIGEST}", "digest": DIGEST}}, "has a digest too"),
+        ({"env": {"KEY": {"secretKeyRef": {"name": "key"}}}}, "valueFrom"),
+        ({"extraPodSpec": {"volumes": []}}, "the chart sets volumes"),
+        ({"strategy": {"rollingUpdate": {"maxSurge": "0%"}}}, "could never start"),
+        (HOSTS | {"strategy": {"type": "Recreate"}}, "has no Recreate"),
+        (HOSTS | {"shardsPerHost": "auto"}, "needs a number"),
+        ({"fullnameOverride": "a" * 55}, "longer than 54"),
+        ({"serviceAccount": {"annotations": {"role": "reader"}}}, "needs serviceAccount.create"),
+        ({"service": {"httpNodePort": 30080}}, "needs service.type"),
+        ({"httpRoute": {"enabled": True}}, "must name a Gateway"),
+        ({"inferencePool": {"enabled": True}}, "pickerName must name"),
+        (POOLED | {"secrets": {}}, "needs secrets.cacheEvents"),
+        (POOLED | {"cacheEvents": {"enabled": True, "plainTokens": True}}, "would publish"),
+        (POOLED | {"networkPolicy": {}}, "networkPolicy.pickers"),
+        ({"models": {"other": {"replicas": 2}}}, "models.other: model.id is required"),
+        ({"models": {"other": OTHER | {"replica": 2}}}, "replica"),
+        ({"models": {"headless": OTHER}}, "choose another name"),
+        ({"model": {"revision": "main"}, "models": {"other": OTHER}}, "model.revision needs model.id"),
+        ({"models": {"other": OTHER}, "ingress": {"enabled": True}}, "both have ingress.paths /"),
+        ({"models": {"other": OTHER}, "httpRoute": GATEWAY}, "both have httpRoute.matches"),
+        ({"models": {"other": OTHER}, "inferencePool": POOLED["inferencePool"]}, "both have inferencePool.pickerName"),
+        (
+            {
+                "serviceAccount": {"create": True, "name": "shared"},
+                "models": {"other": OTHER | {"serviceAccount": {"annotations": {"role": "reader"}}}},
+            },
+            "with other annotations",
+        ),
     ],
 )
 def test_bad_values_are_refused(values, complaint):
@@ -242,7 +268,13 @@ def test_bad_values_are_refused(values, complaint):
 def test_values_stay_text():
     text = "a: b\n- \"c\" 'd' \\n # {{ .Chart.Name }} $(HF_TOKEN) $$ $HOME é"
     values = {"model": {"id": text, "revision": "007"}, "args": [text, "true"], "env": {"NO": text}}
-    (container,) = pod_templates(render(values))[0]["spec"]["containers"]
+    values |= {"commonAnnotations": {"note": text}, "ingress": {"enabled": True, "paths": [f"/{text}"]}}
+    resources = render(values | {"extraObjects": EVERYTHING["extraObjects"]})
+    assert EVERYTHING["extraObjects"][0] in resources
+    (ingress,) = named(resources, "Ingress").values()
+    assert ingress["metadata"]["annotations"] == {"note": text}
+    assert ingress["spec"]["rules"][0]["http"]["paths"][0]["path"] == f"/{text}"
+    (container,) = pod_templates(resources)[0]["spec"]["containers"]
     known = {"HF_TOKEN": "secret"}
     env = {variable["name"]: expanded(variable["value"], known) for variable in container["env"]}
     assert (env["MODEL_ID"], env["REVISION"], env["NO"]) == (text, "007", text)
@@ -250,7 +282,7 @@ def test_values_stay_text():
 
 
 def test_the_parts_of_a_release_find_each_other():
-    resources = render(SETUPS["everything on hosts"])
+    resources = render(VARIANTS["everything on hosts"])
     leader, worker = pod_templates(resources)
     services = [resource for resource in resources if resource["kind"] == "Service"]
     assert [[selects(one["spec"]["selector"], pod) for pod in (leader, worker)] for one in services] == [[1, 0]] * 2
@@ -266,6 +298,145 @@ def test_the_parts_of_a_release_find_each_other():
     rules = specs(resources, "PrometheusRule")[0]["groups"][0]["rules"]
     assert all(f'service="{scraped["metadata"]["name"]}"' in rule["expr"] for rule in rules)
     assert leader["spec"]["terminationGracePeriodSeconds"] > sum(EVERYTHING["shutdown"].values())
+
+
+def test_routes_lead_to_the_service_or_to_the_pool():
+    def backends(resources, kind):
+        return [backend for spec in specs(resources, kind) for rule in spec["rules"] for backend in rule["backendRefs"]]
+
+    resources = render(ROUTED | {"service": {"httpPort": 80, "grpcPort": 81}})
+    ports = {name: one["spec"]["ports"] for name, one in named(resources, "Service").items()}
+    for kind, target in ("HTTPRoute", "http"), ("GRPCRoute", "grpc"):
+        (backend,) = backends(resources, kind)
+        assert [one["targetPort"] for one in ports[backend["name"]] if one["port"] == backend["port"]] == [target]
+    # Its callers connect to the pods themselves.
+    assert [one["port"] for one in ports["llm-tokenloom-headless"]] == [50051, 3000, 9000]
+    (path,) = specs(resources, "Ingress")[0]["rules"][0]["http"]["paths"]
+    assert path["backend"] == {"service": {"name": "llm-tokenloom", "port": {"name": "http"}}}
+    assert specs(resources, "HTTPRoute")[0]["rules"][0]["timeouts"] == {"request": "0s"}
+
+    protos = [path.read_text() for path in (CHART.parents[2] / "proto/tokenloom").rglob("*.proto")]
+    public = {f"tokenloom.v1.{name}" for text in protos for name in re.findall(r"^service (\w+)", text, re.MULTILINE)}
+    routed = {match["method"]["service"] for match in specs(resources, "GRPCRoute")[0]["rules"][0]["matches"]}
+    assert public - routed == {"tokenloom.v1.Admin"}
+
+    resources = render(VARIANTS["everything on hosts"])
+    ((name, pool),) = named(resources, "InferencePool").items()
+    group = pool["apiVersion"].removesuffix("/v1")
+    assert backends(resources, "HTTPRoute") == [{"group": group, "kind": "InferencePool", "name": name}]
+    leader, worker = pod_templates(resources)
+    assert [selects(pool["spec"]["selector"]["matchLabels"], pod) for pod in (leader, worker)] == [True, False]
+    assert not any("KV_EVENTS" in name for name in variables(worker["spec"]["containers"][0]))
+
+
+def test_the_pod_takes_its_values():
+    resources = render(EVERYTHING)
+    (deployment,), (pod,) = specs(resources, "Deployment"), pod_templates(resources)
+    spec = pod["spec"]
+    (prepare, download), (server, proxy) = spec["initContainers"], spec["containers"]
+    for container in download, server:
+        assert container["image"] == f"team/tokenloom:1.0@{DIGEST}"
+        assert container["envFrom"] == EVERYTHING["envFrom"]
+        assert variables(container)["NODE"] == EVERYTHING["env"]["NODE"]["valueFrom"]
+    security = {"allowPrivilegeEscalation": False, "readOnlyRootFilesystem": False, "capabilities": {"drop": ["ALL"]}}
+    assert [one["securityContext"] for one in (prepare, download, server, proxy)] == [security] * 4
+    users = {field: spec["securityContext"].get(field) for field in ("runAsUser", "runAsGroup", "fsGroup")}
+    assert users == {"runAsUser": 1000660000, "runAsGroup": 10001, "fsGroup": None}
+    assert [spec["serviceAccountName"]] == list(named(resources, "ServiceAccount"))
+    assert spec["automountServiceAccountToken"] is True
+    assert [spec[f"{kind}Name"] for kind in ("priorityClass", "runtimeClass", "scheduler")] == [
+        "serving",
+        "nvidia",
+        "gang",
+    ]
+    assert spec["topologySpreadConstraints"][0]["labelSelector"] == deployment["selector"]
+    assert deployment["strategy"]["rollingUpdate"] == {"maxUnavailable": "50%", "maxSurge": 0}
+    assert selects({"cost-center": "1", "app.kubernetes.io/name": "assistant"}, pod)
+
+    resources = render(VARIANTS["no spare GPU"] | {"image": {"repository": "tokenloom", "digest": DIGEST}})
+    assert named(resources, "Deployment")["chat"]["spec"]["strategy"] == {"type": "Recreate"}
+    (server,) = pod_templates(resources)[0]["spec"]["containers"]
+    assert server["image"] == f"tokenloom@{DIGEST}"
+    assert "NUM_SHARD" not in variables(server)
+
+
+def test_a_model_changes_the_shared_values_only_for_itself():
+    secret, field = {"secretKeyRef": {"name": "a", "key": "b"}}, {"fieldRef": {"fieldPath": "spec.nodeName"}}
+    shared = {
+        "image": {"repository": "tokenloom", "digest": DIGEST},
+        "model": {"id": "team/first", "revision": "1234567"},
+        "env": {"KEPT": "1", "DROPPED": "1", "SOURCE": {"valueFrom": secret}},
+        "resources": {"limits": {"nvidia.com/gpu": 1}},
+        "serviceAccount": {"create": True, "name": "shared"},
+    }
+    own = OTHER | {
+        "image": {"tag": "next"},
+        "replicas": 0,
+        "env": {"DROPPED": None, "SOURCE": {"valueFrom": field}},
+        "resources": {"limits": {"cpu": 1, "nvidia.com/gpu": None}},
+        "disruptionBudget": {"enabled": False},
+    }
+    resources = render(shared | {"models": {"a": own, "b": OTHER}})
+    assert list(named(resources, "PodDisruptionBudget")) == ["llm-tokenloom", "llm-tokenloom-b"]
+    assert list(named(resources, "ServiceAccount")) == ["shared"]
+    assert all(resource in resources for resource in render(shared))
+
+    def summary(name):
+        spec = named(resources, "Deployment")[name]["spec"]
+        (server,) = spec["template"]["spec"]["containers"]
+        env = [variables(server).get(name) for name in ("MODEL_ID", "REVISION", "KEPT", "DROPPED", "SOURCE")]
+        return spec["replicas"], server["image"], server["resources"]["limits"], env
+
+    limits = {"cpu": 1, "memory": "8Gi"}
+    assert summary("llm-tokenloom-a") == (0, "tokenloom:next", limits, ["team/other", None, "1", None, field])
+    limits |= {"cpu": 4, "nvidia.com/gpu": 1}
+    assert summary("llm-tokenloom-b") == (1, f"tokenloom@{DIGEST}", limits, ["team/other", None, "1", "1", secret])
+
+
+def test_no_model_selects_the_pods_of_another():
+    models = {
+        key: own | {"inferencePool": {"enabled": True, "pickerName": key}} for key, own in SEVERAL["models"].items()
+    }
+    resources = render(SEVERAL | {"models": models})
+    pods = pod_templates(resources)
+    served = {}
+    for resource in resources:
+        spec = resource.get("spec", {})
+        if resource["kind"] != "ServiceMonitor" and (selector := spec.get("selector", spec.get("podSelector"))):
+            chosen = [pod for pod in pods if selects(selector.get("matchLabels", selector), pod)]
+            (model,) = {variables(pod["spec"]["containers"][0])["MODEL_ID"] for pod in chosen}
+            served.setdefault(re.sub("-(headless|callers)$", "", resource["metadata"]["name"]), set()).add(model)
+    assert served == {
+        "llm-tokenloom": {"team/model"},
+        "llm-tokenloom-embed": {"team/embed"},
+        "llm-tokenloom-large": {"team/large"},
+    }
+    for name, monitor in named(resources, "ServiceMonitor").items():
+        services = named(resources, "Service").items()
+        assert [key for key, one in services if selects(monitor["spec"]["selector"]["matchLabels"], one)] == [
+            f"{name}-headless"
+        ]
+
+
+def test_an_upgrade_that_reuses_released_values_gets_the_new_defaults(tmp_path):
+    """Helm then puts the installed chart's values.yaml in place of this one's."""
+    chart = shutil.copytree(CHART, tmp_path / CHART.name)
+    defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+    old = {key: defaults[key] for key in RELEASED["every released value"]}
+    del old["image"]["digest"], old["secrets"]["cacheEvents"], old["networkPolicy"]["pickers"]
+    (chart / "values.yaml").write_text(yaml.safe_dump(old))
+    for values in {}, POOLED:
+        assert render(values, chart) == render(values)
+
+
+def test_the_notes_warn_of_a_route_that_is_open_or_blocked():
+    def warnings(values):
+        result = helm("install", "llm", "--dry-run=client", values=values)
+        assert "team/model is served at llm-" in result.stdout, result.stderr
+        return re.findall(r"WARNING: .*(secrets\.\w+|networkPolicy\.\w+)", result.stdout)
+
+    assert warnings(ROUTED) == ["secrets.apiKeys", "networkPolicy.clients"]
+    assert warnings(EVERYTHING) == warnings({}) == []
 
 
 def test_the_policy_opens_the_shards_ports_only_to_the_release():
@@ -290,6 +461,8 @@ def test_the_policy_opens_the_shards_ports_only_to_the_release():
     assert list(admitted(networkPolicy=peers)) == [public]
     assert list(admitted(networkPolicy=peers, **HOSTS)) == [own + public, own]
     assert list(admitted(networkPolicy={"clients": [], "scrapers": []})) == [[]]
+    pooled = POOLED | {"networkPolicy": peers | {"pickers": PICKERS}}
+    assert list(admitted(**pooled)) == [[*public, (PICKERS, ["http", "cache-events"])]]
 
 
 def test_the_alerts_fire_for_a_sick_server_and_not_for_a_healthy_one(tmp_path):
@@ -324,8 +497,8 @@ def test_the_alerts_fire_for_a_sick_server_and_not_for_a_healthy_one(tmp_path):
 
 def test_a_pod_with_every_secret_downloads_serves_is_scraped_and_drains(hub, tmp_path):
     # So long a delay that the server is still draining when the test looks.
-    values = {"secrets": SECRETS, "env": {"HF_ENDPOINT": hub.url}, "shutdown": {"drainDelaySeconds": 600}}
-    resources = render(MONITORED | values)
+    values = {"env": {"HF_ENDPOINT": hub.url}, "shutdown": {"drainDelaySeconds": 600}}
+    resources = render(MONITORED | POOLED | values | {"secrets": SECRETS | POOLED["secrets"]})
     authority = trustme.CA()
     ours, theirs = authority.issue_cert("127.0.0.1"), authority.issue_cert("caller", common_name="search")
     secrets = {
@@ -333,6 +506,7 @@ def test_a_pod_with_every_secret_downloads_serves_is_scraped_and_drains(hub, tmp
         "callers": {"keys": b"search=the-key-of-search\n"},
         "admin": {"key": b"the-key-of-the-admin\n"},
         "certificate": {"tls.crt": ours.cert_chain_pems[0].bytes(), "tls.key": ours.private_key_pem.bytes()},
+        "events": {"secret": b"sixteen letters, or more"},
         "authority": {"ca.crt": authority.cert_pem.bytes()},
     }
     pod = Pod(*pod_templates(resources), tmp_path, secrets)
@@ -372,11 +546,25 @@ def test_a_pod_with_every_secret_downloads_serves_is_scraped_and_drains(hub, tmp
             check_metrics(
                 http.get(f"http://{behind_service(resources, pod, endpoint['port'])}/metrics").text, resources
             )
+            check_pool(http, pod, resources)
 
         pod.process.terminate()
         eventually(lambda: not pod.probe("readiness"))
         assert pod.probe("liveness")
         assert generate(*identity).choices
+
+
+def check_pool(http, pod, resources):
+    """llm-d reads metrics from the pool's port with no key, and events from 5557 under the pod's address."""
+    (target,) = specs(resources, "InferencePool")[0]["targetPorts"]
+    metrics = http.get(f"https://{pod.address(target['number'])}/metrics").text
+    read = {"num_requests_waiting", "num_requests_running", "kv_cache_usage_perc", "cache_config_info"}
+    assert read <= set(re.findall(r"^vllm:(\w+)", metrics, re.MULTILINE))
+    with zmq.Context() as context, context.socket(zmq.SUB) as subscriber:
+        subscriber.rcvtimeo, subscriber.linger = int(PATIENCE * 1000), 0
+        subscriber.subscribe("kv@")
+        subscriber.connect(f"tcp://127.0.0.1:{pod.events[5557]}")
+        assert subscriber.recv_multipart()[0].decode() == f"kv@{POD_IP}:{target['number']}@team/model"
 
 
 def check_metrics(text, resources):
@@ -393,8 +581,7 @@ def check_metrics(text, resources):
 
 
 def test_a_leader_and_its_worker_serve(hub, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        env = {"HF_ENDPOINT": hub.url, "MASTER_PORT": str(free.getsockname()[1])}
+    env = {"HF_ENDPOINT": hub.url, "MASTER_PORT": str(free_port())}
     resources = render(HOSTS | {"env": env, "shutdown": {"drainDelaySeconds": 0}})
     (group,) = specs(resources, "LeaderWorkerSet")
     injected = {"LWS_LEADER_ADDRESS": "127.0.0.1", "LWS_GROUP_SIZE": str(group["leaderWorkerTemplate"]["size"])}

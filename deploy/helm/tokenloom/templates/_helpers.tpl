@@ -1,29 +1,19 @@
-{{/* The longest name leaves room for "-headless", or for the suffixes of a LeaderWorkerSet's labels. */}}
-{{- define "tokenloom.name" -}}
-{{- $name := contains .Chart.Name .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name .Chart.Name) -}}
-{{- $longest := gt (int .Values.hosts) 1 | ternary 40 54 -}}
-{{- if gt (len $name) $longest -}}
-{{- fail (printf "%s is longer than %d characters; choose a shorter release name" $name $longest) -}}
-{{- end -}}
-{{- $name -}}
-{{- end }}
-
 {{/* A LeaderWorkerSet makes a Service of its own name, by which workers find a leader that is not ready. */}}
 {{- define "tokenloom.workload" -}}
 {{- if gt (int .Values.hosts) 1 -}}
 apiVersion: leaderworkerset.x-k8s.io/v1
 kind: LeaderWorkerSet
-name: {{ include "tokenloom.name" . }}-group
+name: {{ .name }}-group
 {{- else -}}
 apiVersion: apps/v1
 kind: Deployment
-name: {{ include "tokenloom.name" . }}
+name: {{ .name }}
 {{- end -}}
 {{- end }}
 
-{{/* Selects all of the release's pods. */}}
+{{/* Selects all of a model's pods. */}}
 {{- define "tokenloom.pods" -}}
-app.kubernetes.io/name: {{ quote .Chart.Name }}
+app.kubernetes.io/name: {{ quote .app }}
 app.kubernetes.io/instance: {{ quote .Release.Name }}
 {{- end }}
 
@@ -33,10 +23,26 @@ app.kubernetes.io/instance: {{ quote .Release.Name }}
 app.kubernetes.io/component: server
 {{- end }}
 
-{{- define "tokenloom.labels" -}}
-{{ include "tokenloom.pods" . }}
-app.kubernetes.io/managed-by: {{ quote .Release.Service }}
-app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
+{{/* A resource's metadata. Takes a model, and a map that may have a `name`, `labels` and `annotations`. */}}
+{{- define "tokenloom.metadata" -}}
+{{- $model := first . -}}
+{{- $own := last . -}}
+{{- $labels := include "tokenloom.pods" $model | fromYaml -}}
+{{- $_ := set $labels "app.kubernetes.io/managed-by" $model.Release.Service -}}
+{{- $_ := set $labels "app.kubernetes.io/version" $model.AppVersion -}}
+name: {{ $own.name | default $model.name | quote }}
+labels: {{- merge $labels (default dict $own.labels) (default dict $model.Values.commonLabels) | toYaml | nindent 2 }}
+{{- with merge dict (default dict $own.annotations) (default dict $model.Values.commonAnnotations) }}
+annotations: {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a map and the names of fields, and writes those that are not empty. */}}
+{{- define "tokenloom.copy" -}}
+{{- $source := first . -}}
+{{- $fields := dict -}}
+{{- range $field := rest . }}{{ with get $source $field }}{{ $_ := set $fields $field . }}{{ end }}{{ end -}}
+{{- with $fields }}{{ toYaml . }}{{ end -}}
 {{- end }}
 
 {{/* The kubelet expands $(NAME) in arguments and variables, and reads $$ as $. */}}
@@ -44,14 +50,6 @@ app.kubernetes.io/version: {{ quote .Chart.AppVersion }}
 {{ replace "$" "$$" . | toJson }}
 {{- end }}
 
-{{- define "tokenloom.publicPorts" -}}
-- name: grpc
-  port: 50051
-  targetPort: grpc
-  {{- if not .Values.secrets.tls }}
-  appProtocol: kubernetes.io/h2c
-  {{- end }}
-- name: http
-  port: 3000
-  targetPort: http
+{{- define "tokenloom.serviceAccount" -}}
+{{ .Values.serviceAccount.name | default (ternary .name "" .Values.serviceAccount.create) }}
 {{- end }}

@@ -1,12 +1,9 @@
+{{- range include "tokenloom.models" . | fromJsonArray }}
 {{- if .Values.autoscaling.enabled }}
-{{- if gt (int .Values.autoscaling.minReplicas) (int .Values.autoscaling.maxReplicas) }}
-{{- fail "autoscaling.minReplicas is above autoscaling.maxReplicas" }}
-{{- end }}
+---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
-metadata:
-  name: {{ include "tokenloom.name" . }}
-  labels: {{- include "tokenloom.labels" . | nindent 4 }}
+metadata: {{- include "tokenloom.metadata" (list . dict) | nindent 2 }}
 spec:
   scaleTargetRef: {{- include "tokenloom.workload" . | nindent 4 }}
   minReplicas: {{ .Values.autoscaling.minReplicas }}
@@ -24,4 +21,5 @@ spec:
     scaleDown:
       policies:
         - {type: Pods, value: 1, periodSeconds: 300}
+{{- end }}
 {{- end }}

@@ -1,12 +1,10 @@
+{{- range include "tokenloom.models" . | fromJsonArray }}
 {{- if .Values.monitoring.enabled }}
-{{- $name := include "tokenloom.name" . }}
-{{- $labels := merge (include "tokenloom.labels" . | fromYaml) .Values.monitoring.labels }}
-{{- $ours := printf "namespace=%q, service=\"%s-headless\"" .Release.Namespace $name }}
+{{- $ours := printf "namespace=%q, service=\"%s-headless\"" .Release.Namespace .name }}
+---
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
-metadata:
-  name: {{ $name }}
-  labels: {{- toYaml $labels | nindent 4 }}
+metadata: {{- include "tokenloom.metadata" (list . .Values.monitoring) | nindent 2 }}
 spec:
   selector:
     matchLabels:
@@ -18,24 +16,22 @@ spec:
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
-metadata:
-  name: {{ $name }}
-  labels: {{- toYaml $labels | nindent 4 }}
+metadata: {{- include "tokenloom.metadata" (list . .Values.monitoring) | nindent 2 }}
 spec:
   groups:
-    - name: {{ $name }}
+    - name: {{ .name }}
       rules:
         - alert: TokenloomDown
           expr: absent(tokenloom_ready{ {{- $ours }}} == 1)
           for: 5m
           labels: {severity: critical}
           annotations:
-            summary: No replica of {{ $name }} is ready.
+            summary: No replica of {{ .name }} is ready.
         - alert: TokenloomShardsRestarting
           expr: increase(tokenloom_shard_restarts_total{ {{- $ours }}}[15m]) > 2
           labels: {severity: warning}
           annotations:
-            summary: The shards of a replica of {{ $name }} keep restarting.
+            summary: The shards of a replica of {{ .name }} keep restarting.
         - alert: TokenloomFailing
           expr: >-
             sum by (namespace) (rate(tokenloom_requests_total{ {{- $ours }}, outcome=~"error|unavailable"}[5m]))
@@ -43,7 +39,7 @@ spec:
           for: 10m
           labels: {severity: critical}
           annotations:
-            summary: Over 1% of the requests to {{ $name }} fail.
+            summary: Over 1% of the requests to {{ .name }} fail.
         - alert: TokenloomOverloaded
           expr: >-
             sum by (namespace) (rate(tokenloom_requests_total{ {{- $ours }}, outcome="overloaded"}[5m]))
@@ -51,11 +47,12 @@ spec:
           for: 10m
           labels: {severity: warning}
           annotations:
-            summary: Over 5% of the requests to {{ $name }} are refused for lack of room.
+            summary: Over 5% of the requests to {{ .name }} are refused for lack of room.
         - alert: TokenloomPreempting
           expr: rate(vllm:num_preemptions_total{ {{- $ours }}}[5m]) > 0
           for: 15m
           labels: {severity: warning}
           annotations:
-            summary: A replica of {{ $name }} has too small a KV pool for its requests.
+            summary: A replica of {{ .name }} has too small a KV pool for its requests.
+{{- end }}
 {{- end }}

@@ -1,10 +1,10 @@
-{{- $workload := include "tokenloom.workload" . | fromYaml -}}
-{{- $server := include "tokenloom.pod" (dict "root" . "server" true) -}}
+{{- range include "tokenloom.models" . | fromJsonArray }}
+{{- $workload := include "tokenloom.workload" . | fromYaml }}
+{{- $server := include "tokenloom.pod" (dict "model" . "server" true) }}
+---
 apiVersion: {{ $workload.apiVersion }}
 kind: {{ $workload.kind }}
-metadata:
-  name: {{ $workload.name }}
-  labels: {{- include "tokenloom.labels" . | nindent 4 }}
+metadata: {{- include "tokenloom.metadata" (list . (dict "name" $workload.name)) | nindent 2 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
@@ -13,8 +13,10 @@ spec:
   selector:
     matchLabels: {{- include "tokenloom.servers" . | nindent 6 }}
   strategy:
-    type: RollingUpdate
-    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+    type: {{ .Values.strategy.type }}
+    {{- if eq .Values.strategy.type "RollingUpdate" }}
+    rollingUpdate: {{ toJson .Values.strategy.rollingUpdate }}
+    {{- end }}
   # A download may take longer than the default ten minutes.
   progressDeadlineSeconds: 3600
   template: {{- $server | nindent 4 }}
@@ -23,11 +25,12 @@ spec:
   startupPolicy: LeaderCreated
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {maxUnavailable: 0, maxSurge: 1}
+    rollingUpdateConfiguration: {{ toJson .Values.strategy.rollingUpdate }}
   leaderWorkerTemplate:
     size: {{ .Values.hosts }}
     # Workers rejoin by themselves. The default would end the leader, and its streams, with a worker.
     restartPolicy: None
     leaderTemplate: {{- $server | nindent 6 }}
-    workerTemplate: {{- include "tokenloom.pod" (dict "root" . "server" false) | nindent 6 }}
+    workerTemplate: {{- include "tokenloom.pod" (dict "model" . "server" false) | nindent 6 }}
   {{- end }}
+{{- end }}
