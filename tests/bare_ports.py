@@ -14,7 +14,7 @@ from tokenloom_router.api.listeners import Listeners
 
 @asynccontextmanager
 async def _open(fields):
-    listeners = Listeners(replace(Settings(port=0, grpc_port=0, payload_limit=1 << 20), **fields), set_loaded=None)
+    listeners = Listeners(replace(Settings(port=0, grpc_port=0, payload_limit=1 << 20), **fields), lifecycle=None)
     await listeners.open()
     try:
         async with asyncio.timeout(PATIENCE):

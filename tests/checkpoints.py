@@ -1,6 +1,7 @@
 """Small checkpoints, made on the spot."""
 
 import json
+import shutil
 import string
 
 import torch
@@ -162,6 +163,13 @@ def edit_tensors(folder, change):
     change(tensors)
     save_file(tensors, folder / "edited")
     (folder / "edited").replace(folder / "model.safetensors")
+
+
+def trained(base, folder, factor=1.5):
+    """A copy of a Llama, whose keys are others."""
+    shutil.copytree(base, folder)
+    edit_tensors(folder, lambda tensors: tensors["model.layers.0.self_attn.k_proj.weight"].mul_(factor))
+    return folder
 
 
 def unstored(architecture):

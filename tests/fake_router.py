@@ -28,14 +28,14 @@ class Router:
         self.unpaused = asyncio.Event()
         self.unpaused.set()
         self.listeners = Listeners(
-            Settings(port=0, grpc_port=0, payload_limit=1 << 20, max_connection_age=max_connection_age), set_loaded=None
+            Settings(port=0, grpc_port=0, payload_limit=1 << 20, max_connection_age=max_connection_age), lifecycle=None
         )
         self.engine = Engine(self.scheduler, self.listeners.metrics, steps_in_flight)
         template = ChatTemplate(template, template, {})
         text = TextSetup(checkpoints.sentencepiece_tokenizer().to_str(), 401, 1, (), {}, (), (), template)
         limits = Limits(ENDLESS - 1, ENDLESS, 64, ENDLESS, places, ENDLESS - 1, ENDLESS - 1)
         deployment = Deployment(
-            "fake", "", "fake", "float32", "cpu", 1, "native", "", False, fingerprint, "", limits, text
+            "fake", "fake", "", "", "fake", "float32", "cpu", 1, "native", "", False, fingerprint, "", limits, text
         )
         self.service = Service(deployment, self.engine, Adapters(self.engine.loaded_adapters, launcher=None))
 

@@ -75,7 +75,7 @@ class Pooling:
     padding: int | None = None  # A token that does not count at a text's end.
 
     @property
-    def tasks(self) -> tuple[str, ...]:
+    def tasks(self) -> tuple[Literal["embed", "rerank", "classify"], ...]:
         return ("embed",) if not self.labels else ("rerank", "classify") if self.outputs == 1 else ("classify",)
 
 
@@ -147,8 +147,10 @@ class Speculation:
 class Deployment:
     """Sent when the model's files are checked. The shards may still be loading."""
 
-    model_id: str
+    model_id: str  # As at the start, since callers know the model by it.
+    source: str
     commit: str
+    shape: str  # A digest of its architecture. An adapter fits every model that has the same.
     model_type: str
     dtype: str
     device: str

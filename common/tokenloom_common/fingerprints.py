@@ -12,10 +12,13 @@ def with_adapter(fingerprint: str, adapter_digest: str) -> str:
     return f"{_hash((weights, adapter_digest))}-{rest}"
 
 
+def weights(fingerprint: str) -> str:
+    return fingerprint.partition("-")[0]
+
+
 def other_weights(given: str, own: str) -> bool:
     """False also if the given fingerprint does not tell."""
-    weights, dash, _ = given.partition("-")
-    return bool(dash) and weights != own.partition("-")[0]
+    return "-" in given and weights(given) != weights(own)
 
 
 def _hash(parts: object) -> str:

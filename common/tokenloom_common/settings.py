@@ -11,7 +11,7 @@ from enum import StrEnum, auto
 from functools import partial
 from pathlib import Path
 
-from tokenloom_common import flags
+from tokenloom_common import flags, object_urls
 from tokenloom_common.errors import FatalError
 from tokenloom_common.flags import Flag, count, flag, port_number, seconds
 
@@ -83,7 +83,9 @@ class LogLevel(StrEnum):
 class _Model:
     """Model"""
 
-    model_id: str = flag("", "MODEL_ID", "A Hub id, a folder or a GGUF file. The same as MODEL.", "MODEL")
+    model_id: str = flag(
+        "", "MODEL_ID", "A Hub id, a folder, a GGUF file, or an s3:// or gs:// URL. Also MODEL.", "MODEL"
+    )
     _: KW_ONLY
     revision: str | None = flag(None, "REVISION", "A Hub branch, tag or commit.", "REVISION", shown_default="main")
     dtype: Dtype = flag(Dtype.auto, "DTYPE", "Of the weights and the KV cache. 'auto' is the checkpoint's.")
@@ -222,6 +224,9 @@ class _Network:
     port: int = port_number(3000, "PORT", "The HTTP port; 0 picks a free one.", aliases=("-p",))
     probe_port: int | None = port_number(None, "TOKENLOOM_PROBE_PORT", "A plaintext port for gRPC health checks.")
     prometheus_port: int | None = port_number(None, "PROMETHEUS_PORT", "A plaintext port for /metrics and HTTP probes.")
+    event_ids: bool = flag(
+        True, "TOKENLOOM_EVENT_IDS", "Give server-sent events the ids that resume a stream.", negatable=True
+    )
     cors_allow_origin: tuple[str, ...] = flag(
         (), "CORS_ALLOW_ORIGIN", "Let pages from these origins call the HTTP port.", "ORIGIN,...", parse=flags.origins
     )
@@ -349,6 +354,8 @@ class Cluster:
 @dataclass(frozen=True)
 class Settings(_Hosts, _Access, _CacheEvents, _Telemetry, _Lifecycle, _Network, _Hardware, _Limits, _Model):
     def __post_init__(self) -> None:
+        for source in self.model_id, self.draft_model or "", *(source for _, source in self.lora_adapters):
+            object_urls.parse(source)  # It refuses a URL with credentials, before any log line can quote it.
         if not self.tls_cert and (self.tls_key or self.tls_client_ca):
             raise FatalError("--tls-key and --tls-client-ca need --tls-cert")
         if not 0 < self.cuda_memory_fraction <= 1:

@@ -22,6 +22,7 @@ from tokenloom_router.runtime.link import Link
 from tokenloom_router.runtime.service import Service
 from tokenloom_router.runtime.shards.hosts import Hosts
 from tokenloom_router.runtime.shards.leader import Leader
+from tokenloom_router.runtime.updates import Version
 from tokenloom_router.scheduler.scheduler import Scheduler
 
 
@@ -30,8 +31,8 @@ class Router:
         self._link = link
         self._hosts = Hosts(settings.cluster.hosts if settings.cluster else 1)
         self._leader = settings.cluster and Leader(settings.cluster, self._hosts, settings.step_timeout)
-        self._listeners: Listeners = Listeners(settings, lambda loaded: self._lifecycle.set_loaded(loaded))
-        self._lifecycle: Lifecycle = Lifecycle(settings, self._hosts, self._listeners)
+        self._listeners: Listeners = Listeners(settings, lambda: self._lifecycle)
+        self._lifecycle: Lifecycle = Lifecycle(settings, self._hosts, link, self._listeners, self._watch)
 
     async def run(self, terminated: asyncio.Event, interrupted: asyncio.Event) -> None:
         """Until one of these is set. The first lets open requests finish."""
@@ -63,6 +64,7 @@ class Router:
         if self._leader:
             service = await self._make_service()
             await self._leader.open(service.deployment)
+            supervisor.weights = Version.of(service).weights  # A host may have outlived a router, and its updates.
             await supervisor.start(service.deployment.limits)
         else:  # The shards load while the launcher checks the files.
             _, service = await asyncio.gather(supervisor.start(), self._make_service())
@@ -71,9 +73,15 @@ class Router:
     async def _make_service(self) -> Service:
         deployment = await self._link.receive(Deployment)
         scheduler, metrics = Scheduler.of(deployment), self._listeners.metrics
-        metrics.watch(deployment.names[0], scheduler, lambda: self._lifecycle.supervisor.restarts)
         engine = Engine(scheduler, metrics, deployment.steps_in_flight, on_cpu=deployment.device == "cpu")
-        return await asyncio.to_thread(Service, deployment, engine, Adapters(engine.loaded_adapters, self._link))
+        service = await asyncio.to_thread(Service, deployment, engine, Adapters(engine.loaded_adapters, self._link))
+        self._watch(service)
+        return service
+
+    def _watch(self, service: Service) -> None:
+        self._listeners.watch(service, lambda: self._lifecycle.supervisor.restarts)
+        if self._leader:
+            self._leader.moved_to(service.deployment)
 
     async def _offer(self, service: Service) -> None:
         for adapter in service.deployment.adapters:
@@ -84,7 +92,7 @@ class Router:
             except UnavailableError:  # Told to stop meanwhile.
                 break
         else:
-            await self._lifecycle.offer(service)
+            await self._lifecycle.offer()
             self._link.send(Serving())
         await asyncio.Future()
 

@@ -91,6 +91,11 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class Loaded:
+    """The answer to `ShardConfig`."""
+
+
+@dataclass(frozen=True)
 class Forked:
     """The first answer to `Start`. Until then the fork server is loading, and does not listen."""
 

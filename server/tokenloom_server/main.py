@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tokenloom_common.child import Parent
 from tokenloom_common.settings import Settings
-from tokenloom_server.config import Forked, ShardConfig, Start, Stop
+from tokenloom_server.config import Forked, Loaded, ShardConfig, Start, Stop
 from tokenloom_server.ranks import Ranks
 
 if sys.platform == "linux":  # On macOS, a process that has loaded Metal cannot fork, so each rank imports torch itself.
@@ -37,6 +37,7 @@ def main(launcher: Parent, _: Settings) -> None:
         with ThreadPoolExecutor(len(own)) as pool:
             loaded = dict(zip(own, pool.map(load, own), strict=True))
     gc.freeze()  # Or a rank's first collection would write to, and so copy, every page of objects.
+    launcher.send(Loaded())
     while True:
         if isinstance(start := launcher.receive(object), Stop):  # It crossed with a `Down`.
             continue

@@ -8,10 +8,11 @@ from contextlib import ExitStack, contextmanager
 import grpc
 import pytest
 
+import checkpoints
 import peft_adapters
 from comparing import alone, assert_same, in_a_crowd
 from embedded import Embedded, failure
-from servers import PATIENCE, Server, eventually, refusal, stream_bits
+from servers import ADMIN_KEY, PATIENCE, Server, eventually, refusal, stream_bits
 
 SECRET = "known to both hosts"
 FIELDS = {"max_new_tokens": 100, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": True}
@@ -77,11 +78,18 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
         assert SECRET not in "".join(server.lines + second.lines)
 
 
-def test_a_long_outage_turns_new_calls_away_and_a_host_outlives_its_leader(tiny, tiny_folder):
-    port, calm = unused_port(), stream_bits(tiny.stream("a", **FIELDS))
+def test_a_long_outage_turns_new_calls_away_and_hosts_follow_their_leader_to_new_weights_and_back(
+    tiny, tiny_folder, tmp_path
+):
+    port, first = unused_port(), stream_bits(tiny.stream("a", **FIELDS))
+    with Embedded(trained := checkpoints.trained(tiny_folder, tmp_path / "trained")) as single:
+        calm = stream_bits(single.stream("a", **FIELDS))
+    assert calm != first
     with ExitStack() as stack:
         second = stack.enter_context(follower(tiny_folder, port))
-        server = stack.enter_context(leader(tiny_folder, port))
+        server = stack.enter_context(leader(tiny_folder, port, "--admin-key", ADMIN_KEY))
+        server.admin("UpdateModel", source=str(trained))
+        assert stream_bits(server.stream("a", **FIELDS)) == calm
         second.close()
         server.log("Restarting")
         waiting = server.stream("a", **FIELDS)
@@ -92,7 +100,7 @@ def test_a_long_outage_turns_new_calls_away_and_a_host_outlives_its_leader(tiny,
 
         server.process.kill()
         eventually(lambda: not second.ranks)
-        assert stream_bits(stack.enter_context(leader(tiny_folder, port)).stream("a", **FIELDS)) == calm
+        assert stream_bits(stack.enter_context(leader(tiny_folder, port)).stream("a", **FIELDS)) == first
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ def post(server, path, inputs="Some words", stream=None, **parameters):
 
 def events(response):
     assert (response.status_code, response.headers["content-type"].split(";")[0]) == (200, "text/event-stream")
-    return [json.loads(event.removeprefix("data:")) for event in response.text.strip().split("\n\n")]
+    return [json.loads(line[5:]) for line in response.text.split("\n") if line.startswith("data:")]
 
 
 def test_an_editor_plug_in_reads_its_text_from_the_tokens(smol):

@@ -17,7 +17,7 @@ from tokenloom_router.output.choice import Token
 def events(server, **body):
     response = server.complete(stream=True, **body)
     assert response.headers["content-type"].startswith("text/event-stream")
-    *chunks, done = (event.removeprefix("data: ") for event in response.text.strip().split("\n\n"))
+    *chunks, done = (line[6:] for line in response.text.split("\n") if line.startswith("data: "))
     assert done == "[DONE]"
     return list(map(json.loads, chunks))
 

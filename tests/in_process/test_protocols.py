@@ -14,7 +14,7 @@ COMMON = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1}
 
 
 def events(server, path, body):
-    lines = server.http.post(path, json=body | {"stream": True}).text.split("\n\n")
+    lines = server.http.post(path, json=body | {"stream": True}).text.split("\n")
     return [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
 
 

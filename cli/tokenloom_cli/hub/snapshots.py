@@ -49,10 +49,12 @@ def resolve(
     update: bool,
     show_progress: bool,
     check_config: Callable[[dict[str, Any]], object] = lambda config: None,
+    stale_ok: bool = True,
 ) -> Snapshot:
     """`update` asks for the latest state of a revision or a URL. That gets a folder of its own, beside the old one.
 
-    Without it, a Hub model's full cache is used with no request, and a URL is looked up once in a process.
+    Without it, a Hub model's full cache is used with no request, and a URL is looked up once in a process. If the
+    Hub cannot be asked, the cache stands in for it only with `stale_ok`.
     """
     if url := object_urls.parse(model_id):
         if revision:
@@ -65,7 +67,7 @@ def resolve(
         path, snapshot = local, Snapshot(local, "")
     else:
         repo, _, quant = model_id.partition(":")
-        path = _from_hub(repo, quant, revision, update, show_progress, check_config)
+        path = _from_hub(repo, quant, revision, update, show_progress, check_config, stale_ok)
         snapshot = _in_cache(path)
     if path.is_dir():
         check_config(model_folder.read_config(path))
@@ -156,6 +158,7 @@ def _from_hub(
     update: bool,
     show_progress: bool,
     check_config: Callable[[dict[str, Any]], object],
+    stale_ok: bool,
 ) -> Path:
     client.configure()
     cached = None
@@ -177,7 +180,7 @@ def _from_hub(
             client.with_retries(partial(_complete, repo, cached), repo, cached=True)
         return cached
     except _HUB_ERRORS as error:
-        return _cached_despite(error, repo, revision, cached)
+        return _cached_despite(error, repo, revision, cached if stale_ok else None)
 
 
 def _cached_despite(error: Exception, repo: str, revision: str | None, cached: Path | None) -> Path:

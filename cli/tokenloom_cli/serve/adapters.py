@@ -29,10 +29,11 @@ class AdapterStore:
     """The router keeps the very bytes that were checked, so no change to the source can reach a later restart."""
 
     def __init__(self, settings: Settings, model: Model, size: Sizing) -> None:
-        self._settings = settings
-        self._model = model
-        self._size = size
         self._bytes: list[int] = []  # For each adapter that is loaded.
+        self.move_to(settings, model, size)
+
+    def move_to(self, settings: Settings, model: Model, size: Sizing) -> None:
+        self._settings, self._model, self._size = settings, model, size
 
     def at_start(self, name: str, source: str) -> Adapter:
         answer = self._prepare(name, source, update=False)

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,26 +50,21 @@ def started(settings: Settings, signal_status: int = 1) -> Iterator[Running]:
         supervisor = stack.enter_context(supervise(settings, signal_status))
         # Only now, so that the children import their libraries meanwhile.
         from tokenloom_cli.loading.support import import_transformers
-        from tokenloom_cli.serve.adapters import AdapterStore
+        from tokenloom_cli.serve.models import Models
         from tokenloom_cli.serve.plan import make_plan
-        from tokenloom_cli.serve.weight_files import WeightFiles
 
         import_transformers(settings)
         bound = None if settings.host_rank else supervisor.expect(Bound)
         _with_addresses(bound).info(f"Loading {settings.model_id}")
         plan = make_plan(settings, hardware)
-        store = AdapterStore(plan.settings, plan.model, plan.size)
-        supervisor.on_adapter = store.handle
-        adapters = tuple(store.at_start(name, source) for name, source in settings.lora_adapters if bound)
-
-        config, files = plan.shard_config, WeightFiles(plan.files, plan.size.threads * len(plan.settings.own_ranks))
+        cache = None
         if hardware.backend is Backend.triton and not os.access(Path.home(), os.W_OK):
-            # Triton makes the folder again if it is cleaned away.
-            config = replace(config, kernel_cache=Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        supervisor.shards.configure(config, files)
+            cache = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # Triton makes it again if it is removed.
+        supervisor.models = models = Models(plan, hardware, supervisor.first_shards, supervisor.router.send, cache)
+        adapters = tuple(models.adapters.at_start(name, source) for name, source in settings.lora_adapters if bound)
         if settings.num_hosts == 1:  # Several must first agree on the fingerprint.
-            supervisor.shards.obey(supervisor.expect(wire.Order))
-        supervisor.router.send(plan.deployment(files.digests(), adapters))
+            models.obey(supervisor.expect(wire.Order))
+        supervisor.router.send(models.first_deployment(adapters))
         del adapters  # The router has their tensors now.
         supervisor.drain_on_sigterm()
         supervisor.watch(until=lambda: supervisor.serving)

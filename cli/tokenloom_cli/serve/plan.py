@@ -1,6 +1,7 @@
 """From the settings to all that the router and the shards are told. It starts no process."""
 
 import contextlib
+import hashlib
 import json
 import platform
 from collections.abc import Mapping
@@ -27,10 +28,15 @@ _BOOKKEEPING = "_name_or_path", "transformers_version"
 _FLOAT32_SHARE = 0.7  # Of the memory: the most that the fallback's weights may take for the sake of speed.
 
 
-def read_model(settings: Settings) -> tuple[snapshots.Snapshot, Model]:
+def read_model(settings: Settings, update: bool = False) -> tuple[snapshots.Snapshot, Model]:
     progress, check = not settings.json_output, partial(support.find_family, settings=settings)
     snapshot = snapshots.resolve(
-        settings.model_id, settings.revision, update=False, show_progress=progress, check_config=check
+        settings.model_id,
+        settings.revision,
+        update=update,
+        show_progress=progress,
+        check_config=check,
+        stale_ok=not update,
     )
     return snapshot, load(snapshot.path, settings)
 
@@ -39,6 +45,7 @@ def read_model(settings: Settings) -> tuple[snapshots.Snapshot, Model]:
 class Plan:
     settings: Settings  # With the device and the backend chosen.
     hardware: devices.Hardware
+    host: machine.Machine
     commit: str
     model: Model
     draft: Model | None
@@ -49,6 +56,10 @@ class Plan:
     @property
     def kv_cache_dtype(self) -> str:
         return (self.settings.kv_cache_dtype if self.settings.int8_cache else self.model.dtype).value
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(one.footprint.fixed_bytes for one in (self.model, self.draft) if one)
 
     @property
     def files(self) -> list[Path]:
@@ -82,9 +93,12 @@ class Plan:
     def deployment(self, digests: Mapping[Path, str], adapters: tuple[Adapter, ...]) -> Deployment:
         """`digests` are those of the `files`."""
         settings, loaded, triton = self.settings, self.model, self.hardware.backend is Backend.triton
+        architecture = None if isinstance(loaded.form, Fallback) else loaded.form.architecture
         return Deployment(
             model_id=settings.model_id,
+            source=settings.model_id,
             commit=self.commit,
+            shape=hashlib.sha256(repr(architecture).encode()).hexdigest(),
             model_type=loaded.model_type,
             dtype=loaded.dtype.value,
             quantization=loaded.quantization,
@@ -99,7 +113,7 @@ class Plan:
             limits=self.size.limits,
             text=loaded.text,
             cache_groups=self.cache_groups,
-            window=None if isinstance(loaded.form, Fallback) else loaded.form.architecture.window,
+            window=architecture.window if architecture else None,
             doubling_depth=self.size.doubling_depth,
             speculation=drafting.for_router(settings, loaded, self.draft),
             adapters=adapters,
@@ -134,15 +148,18 @@ class Plan:
         return fingerprints.make((digests, config), rest)
 
 
-def make_plan(settings: Settings, hardware: devices.Hardware) -> Plan:
+def make_plan(
+    settings: Settings, hardware: devices.Hardware, host: machine.Machine | None = None, update: bool = False
+) -> Plan:
+    """A model that replaces another is planned for the `host` as it was found at the start."""
     settings = replace(settings, device=hardware.devices.kind, backend=hardware.backend)
-    snapshot, loaded = read_model(settings)
+    snapshot, loaded = read_model(settings, update)
     if isinstance(loaded.form, Fallback):
         hardware = replace(hardware, backend=Backend.transformers, kernel_path="")
         settings = replace(settings, backend=hardware.backend)
     if settings.backend is Backend.triton and settings.device is Device.cpu and loaded.dtype is Dtype.bfloat16:
         raise FatalError("Triton's interpreter cannot compute in bfloat16; pass --dtype float16 or float32")
-    host = machine.inspect()
+    host = host or machine.inspect()
     if isinstance(loaded.form, Fallback) and _needs_float32(settings, loaded, host):
         _, loaded = read_model(replace(settings, dtype=Dtype.float32))
     plan = _sized(settings, hardware, host, snapshot.commit, loaded)
@@ -162,7 +179,7 @@ def _sized(settings: Settings, hardware: devices.Hardware, host: machine.Machine
     footprint = loaded.footprint.beside(draft.footprint) if draft else loaded.footprint
     narrow, cards = _narrow(loaded, hardware.kernel_path), hardware.devices.cards
     size = sizing.plan(settings, footprint, len(loaded.text.decoder_start), _all_hosts(settings, host), narrow, cards)
-    return Plan(settings, hardware, commit, loaded, draft, size, footprint.cache_groups)
+    return Plan(settings, hardware, host, commit, loaded, draft, size, footprint.cache_groups)
 
 
 def _all_hosts(settings: Settings, host: machine.Machine) -> machine.Machine:

@@ -1,4 +1,4 @@
-"""This host's shards. The router decides when they start and stop, and is told when they fail."""
+"""This host's shards of one model. The router decides when they start and stop, and is told when they fail."""
 
 import json
 import time
@@ -17,7 +17,7 @@ from tokenloom_common.config import Limits
 from tokenloom_common.errors import FatalError, OutOfMemoryError
 from tokenloom_common.settings import Settings
 from tokenloom_common.wire import host_pb2 as wire
-from tokenloom_server.config import Down, Forked, Network, ShardConfig, Start, Stop, Up
+from tokenloom_server.config import Down, Forked, Loaded, Network, ShardConfig, Start, Stop, Up
 
 _STOP_SECONDS = 60  # Freeing a large KV pool takes a while.
 _CHECK_SECONDS = 0.25
@@ -35,6 +35,8 @@ class Shards:
         self._forked = self._serving = self._has_served = False
         self._up: Up | None = None  # Held back until the files have been checked.
         self._unchecked = True  # Whether what is loaded, or being loaded, has yet to pass that check.
+        self._preloading = False
+        self.preload_failure = ""
         # The count is the whole machine's, so only a rise within the last checks says anything about a rank.
         self._oom_kills: deque[int] = deque(maxlen=20)
 
@@ -49,6 +51,16 @@ class Shards:
 
     def configure(self, config: ShardConfig, files: WeightFiles) -> None:
         self._config, self._files = config, files
+
+    def preload(self) -> None:
+        """Loads the weights before the order to start, for a backend that keeps them."""
+        self._given, self._preloading = self._config, True
+        self._deadline = time.monotonic() + self._settings.startup_timeout
+        self.spawn().send(self._config)
+
+    @property
+    def preloading(self) -> bool:
+        return self._preloading
 
     def obey(self, order: wire.Order) -> None:
         if self._start:
@@ -77,6 +89,9 @@ class Shards:
                 self._hear(self._server.receive())
             if self._start and not self._serving:
                 self._check_start()
+            elif self._preloading and time.monotonic() > self._deadline:
+                limit = self._settings.startup_timeout
+                raise FatalError(f"the weights did not load within {limit:g} s; see --startup-timeout")
         except (FatalError, OSError) as error:
             self._fail(error)
 
@@ -84,6 +99,7 @@ class Shards:
         if self._server:
             self._server.end()
         self._server = self._given = None
+        self._preloading = False
 
     def _begin(self, order: wire.Order, network: Network | None) -> None:
         config = replace(self._config, limits=Limits(**json.loads(order.limits))) if order.limits else self._config
@@ -101,6 +117,9 @@ class Shards:
 
     def _hear(self, message: object) -> None:
         match message:
+            case Loaded() if self._preloading:
+                self._files.check_untouched()
+                self._preloading = self._unchecked = False
             case Forked():
                 self._forked = True
             case Up():
@@ -139,6 +158,8 @@ class Shards:
             self._went_down("", out_of_memory=False)
 
     def _fail(self, error: Exception) -> None:
+        if self._preloading:
+            self.preload_failure = str(error)
         self._discard_load()
         if self._start:
             self._went_down(str(error), isinstance(error, OutOfMemoryError) or self._kernel_has_killed)

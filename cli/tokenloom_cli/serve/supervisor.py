@@ -7,7 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import wait
-from typing import NoReturn, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from tokenloom_cli.serve.children import Child, adopt_orphans
 from tokenloom_cli.serve.shards import Shards
@@ -16,6 +16,9 @@ from tokenloom_common.config import DiscardAdapter, PrepareAdapter, Serving
 from tokenloom_common.errors import FatalError
 from tokenloom_common.settings import Settings
 from tokenloom_common.wire import host_pb2 as wire
+
+if TYPE_CHECKING:
+    from tokenloom_cli.serve.models import Models
 
 T = TypeVar("T")
 
@@ -30,10 +33,10 @@ class Supervisor:
         self._settings = settings
         self._signal_status = signal_status
         name, module = ("relay", "runtime.shards.relay") if settings.host_rank else ("router", "main")
-        self.shards = Shards(settings, lambda report: self.router.send(report))
-        self.shards.spawn()  # First, because importing torch takes longest.
+        self.first_shards = Shards(settings, lambda report: self.router.send(report))
+        self.first_shards.spawn()  # First, because importing torch takes longest.
         self.router: Child = Child(f"tokenloom_router.{module}", name, settings)
-        self.on_adapter: Callable[[PrepareAdapter | DiscardAdapter, Callable[[object], None]], None]
+        self.models: Models | None = None  # Once the first is read.
         self.serving = False
         self._end_by = float("inf")
 
@@ -46,18 +49,19 @@ class Supervisor:
         return message
 
     def watch(self, until: Callable[[], bool]) -> None:
+        assert self.models
         while not until():
-            ready = wait([self.router.link, *self.shards.links], _CHECK_SECONDS)
+            ready = wait([self.router.link, *self.models.links], _CHECK_SECONDS)
             # The shards first: when one dies, the router's order to stop them is only the effect.
-            self.shards.check()
+            self.models.check()
             if time.monotonic() > self._end_by:
                 raise FatalError(f"{self.router.name} did not stop within the grace period")
             if self.router.link in ready:
                 match self._receive():
                     case wire.Order() as order:
-                        self.shards.obey(order)
+                        self.models.obey(order)
                     case PrepareAdapter() | DiscardAdapter() as message:
-                        self.on_adapter(message, self.router.send)
+                        self.models.adapters.handle(message, self.router.send)
                     case Serving():
                         self.serving = True
 
@@ -76,7 +80,7 @@ class Supervisor:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.router.process.wait(_STOP_SECONDS)
         self.router.end()
-        self.shards.end()
+        (self.models or self.first_shards).end()
 
     def _receive(self) -> object:
         try:

@@ -15,7 +15,7 @@ class WeightFiles:
     def __init__(self, paths: Sequence[Path], threads: int) -> None:
         self._paths, self._threads = paths, threads
         self.begin_check()
-        self._first = self._hashing
+        self._first, self._verified = self._hashing, self._identities
 
     def begin_check(self) -> None:
         """Before a load. The files are hashed beside it."""
@@ -36,6 +36,15 @@ class WeightFiles:
             if first != now:
                 raise FatalError(f"{path} has changed since the server started, and its output would too")
         return True
+
+    def unchanged(self) -> bool:
+        """Whether the files still hold what they did. Any thread may ask."""
+        try:
+            if self._verified == [_identity(path) for path in self._paths]:
+                return True
+            return WeightFiles(self._paths, self._threads).digests() == self.digests()
+        except (FatalError, OSError):
+            return False
 
     def check_untouched(self) -> None:
         """After the load and the hashing, which might otherwise have read different contents."""

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tokenloom.v1 import generation_pb2 as tokenloom_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenloom/v1/admin.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\"2\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"=\n\x13LoadAdapterResponse\x12&\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x15.tokenloom.v1.Adapter\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\x14\n\x12UnloadModelRequest\"\x15\n\x13UnloadModelResponse\"\x12\n\x10LoadModelRequest\"\x13\n\x11LoadModelResponse2\xd7\x02\n\x05\x41\x64min\x12R\n\x0bLoadAdapter\x12 .tokenloom.v1.LoadAdapterRequest\x1a!.tokenloom.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".tokenloom.v1.UnloadAdapterRequest\x1a#.tokenloom.v1.UnloadAdapterResponse\x12R\n\x0bUnloadModel\x12 .tokenloom.v1.UnloadModelRequest\x1a!.tokenloom.v1.UnloadModelResponse\x12L\n\tLoadModel\x12\x1e.tokenloom.v1.LoadModelRequest\x1a\x1f.tokenloom.v1.LoadModelResponseB-\n\x0f\x61i.tokenloom.v1P\x01Z\x18tokenloom/v1;tokenloomv1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenloom/v1/admin.proto\x12\x0ctokenloom.v1\x1a\x1dtokenloom/v1/generation.proto\"2\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"=\n\x13LoadAdapterResponse\x12&\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x15.tokenloom.v1.Adapter\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\x14\n\x12UnloadModelRequest\"\x15\n\x13UnloadModelResponse\"\x12\n\x10LoadModelRequest\"\x13\n\x11LoadModelResponse\"6\n\x12UpdateModelRequest\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\":\n\x13UpdateModelResponse\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\t\x12\x0e\n\x06\x63ommit\x18\x02 \x01(\t2\xab\x03\n\x05\x41\x64min\x12R\n\x0bLoadAdapter\x12 .tokenloom.v1.LoadAdapterRequest\x1a!.tokenloom.v1.LoadAdapterResponse\x12X\n\rUnloadAdapter\x12\".tokenloom.v1.UnloadAdapterRequest\x1a#.tokenloom.v1.UnloadAdapterResponse\x12R\n\x0bUnloadModel\x12 .tokenloom.v1.UnloadModelRequest\x1a!.tokenloom.v1.UnloadModelResponse\x12L\n\tLoadModel\x12\x1e.tokenloom.v1.LoadModelRequest\x1a\x1f.tokenloom.v1.LoadModelResponse\x12R\n\x0bUpdateModel\x12 .tokenloom.v1.UpdateModelRequest\x1a!.tokenloom.v1.UpdateModelResponseB-\n\x0f\x61i.tokenloom.v1P\x01Z\x18tokenloom/v1;tokenloomv1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -49,6 +49,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOADMODELREQUEST']._serialized_end=314
   _globals['_LOADMODELRESPONSE']._serialized_start=316
   _globals['_LOADMODELRESPONSE']._serialized_end=335
-  _globals['_ADMIN']._serialized_start=338
-  _globals['_ADMIN']._serialized_end=681
+  _globals['_UPDATEMODELREQUEST']._serialized_start=337
+  _globals['_UPDATEMODELREQUEST']._serialized_end=391
+  _globals['_UPDATEMODELRESPONSE']._serialized_start=393
+  _globals['_UPDATEMODELRESPONSE']._serialized_end=451
+  _globals['_ADMIN']._serialized_start=454
+  _globals['_ADMIN']._serialized_end=881
 # @@protoc_insertion_point(module_scope)

@@ -44,3 +44,19 @@ class LoadModelRequest(_message.Message):
 class LoadModelResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class UpdateModelRequest(_message.Message):
+    __slots__ = ("source", "revision")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    revision: str
+    def __init__(self, source: _Optional[str] = ..., revision: _Optional[str] = ...) -> None: ...
+
+class UpdateModelResponse(_message.Message):
+    __slots__ = ("fingerprint", "commit")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: str
+    commit: str
+    def __init__(self, fingerprint: _Optional[str] = ..., commit: _Optional[str] = ...) -> None: ...

@@ -32,7 +32,7 @@ class AdminStub(object):
     Errors:
     PERMISSION_DENIED   The server has no admin key or, for an adapter, was started without --runtime-adapters.
     UNAUTHENTICATED     The call does not have the admin key.
-    INVALID_ARGUMENT    The adapter cannot be read, does not fit the model or uses an option that is not implemented.
+    INVALID_ARGUMENT    The adapter or the new model cannot be read, does not fit or uses what is not implemented.
     ALREADY_EXISTS      The name is taken.
     NOT_FOUND           No adapter has the name.
     RESOURCE_EXHAUSTED  Too many adapters are waiting to load.
@@ -65,6 +65,11 @@ class AdminStub(object):
                 request_serializer=tokenloom_dot_v1_dot_admin__pb2.LoadModelRequest.SerializeToString,
                 response_deserializer=tokenloom_dot_v1_dot_admin__pb2.LoadModelResponse.FromString,
                 _registered_method=True)
+        self.UpdateModel = channel.unary_unary(
+                '/tokenloom.v1.Admin/UpdateModel',
+                request_serializer=tokenloom_dot_v1_dot_admin__pb2.UpdateModelRequest.SerializeToString,
+                response_deserializer=tokenloom_dot_v1_dot_admin__pb2.UpdateModelResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer(object):
@@ -74,7 +79,7 @@ class AdminServicer(object):
     Errors:
     PERMISSION_DENIED   The server has no admin key or, for an adapter, was started without --runtime-adapters.
     UNAUTHENTICATED     The call does not have the admin key.
-    INVALID_ARGUMENT    The adapter cannot be read, does not fit the model or uses an option that is not implemented.
+    INVALID_ARGUMENT    The adapter or the new model cannot be read, does not fit or uses what is not implemented.
     ALREADY_EXISTS      The name is taken.
     NOT_FOUND           No adapter has the name.
     RESOURCE_EXHAUSTED  Too many adapters are waiting to load.
@@ -111,6 +116,15 @@ class AdminServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateModel(self, request, context):
+        """Moves the server to other weights, and answers when they serve. Open requests end on the old weights, and new ones
+        wait meanwhile. After any error the old weights serve on. So they do if the call is cancelled, or its deadline
+        passes, before the open requests have ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -134,6 +148,11 @@ def add_AdminServicer_to_server(servicer, server):
                     request_deserializer=tokenloom_dot_v1_dot_admin__pb2.LoadModelRequest.FromString,
                     response_serializer=tokenloom_dot_v1_dot_admin__pb2.LoadModelResponse.SerializeToString,
             ),
+            'UpdateModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateModel,
+                    request_deserializer=tokenloom_dot_v1_dot_admin__pb2.UpdateModelRequest.FromString,
+                    response_serializer=tokenloom_dot_v1_dot_admin__pb2.UpdateModelResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tokenloom.v1.Admin', rpc_method_handlers)
@@ -149,7 +168,7 @@ class Admin(object):
     Errors:
     PERMISSION_DENIED   The server has no admin key or, for an adapter, was started without --runtime-adapters.
     UNAUTHENTICATED     The call does not have the admin key.
-    INVALID_ARGUMENT    The adapter cannot be read, does not fit the model or uses an option that is not implemented.
+    INVALID_ARGUMENT    The adapter or the new model cannot be read, does not fit or uses what is not implemented.
     ALREADY_EXISTS      The name is taken.
     NOT_FOUND           No adapter has the name.
     RESOURCE_EXHAUSTED  Too many adapters are waiting to load.
@@ -254,6 +273,33 @@ class Admin(object):
             '/tokenloom.v1.Admin/LoadModel',
             tokenloom_dot_v1_dot_admin__pb2.LoadModelRequest.SerializeToString,
             tokenloom_dot_v1_dot_admin__pb2.LoadModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenloom.v1.Admin/UpdateModel',
+            tokenloom_dot_v1_dot_admin__pb2.UpdateModelRequest.SerializeToString,
+            tokenloom_dot_v1_dot_admin__pb2.UpdateModelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -476,7 +476,7 @@ class ChatSyntax(_message.Message):
     def __init__(self, thoughts: _Optional[str] = ..., tool_call: _Optional[str] = ..., tool_call_source: _Optional[str] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("model", "commit", "model_type", "dtype", "device", "shards", "backend", "kernel_path", "fingerprint", "limits", "block_size", "sliding_window", "features", "vocab_size", "eos_token_ids", "version", "adapters", "served_names", "quantization", "speculate", "draft_model", "chat_syntax", "dimensions", "labels", "prompts", "kv_cache_dtype")
+    __slots__ = ("model", "commit", "model_type", "dtype", "device", "shards", "backend", "kernel_path", "fingerprint", "limits", "block_size", "sliding_window", "features", "vocab_size", "eos_token_ids", "version", "adapters", "served_names", "quantization", "speculate", "draft_model", "chat_syntax", "dimensions", "labels", "prompts", "kv_cache_dtype", "source")
     class PromptsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -510,6 +510,7 @@ class InfoResponse(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     PROMPTS_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     model: str
     commit: str
     model_type: str
@@ -536,4 +537,5 @@ class InfoResponse(_message.Message):
     labels: _containers.RepeatedScalarFieldContainer[str]
     prompts: _containers.ScalarMap[str, str]
     kv_cache_dtype: str
-    def __init__(self, model: _Optional[str] = ..., commit: _Optional[str] = ..., model_type: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ..., backend: _Optional[str] = ..., kernel_path: _Optional[str] = ..., fingerprint: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., served_names: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ..., speculate: _Optional[int] = ..., draft_model: _Optional[str] = ..., chat_syntax: _Optional[_Union[ChatSyntax, _Mapping]] = ..., dimensions: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., prompts: _Optional[_Mapping[str, str]] = ..., kv_cache_dtype: _Optional[str] = ...) -> None: ...
+    source: str
+    def __init__(self, model: _Optional[str] = ..., commit: _Optional[str] = ..., model_type: _Optional[str] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., shards: _Optional[int] = ..., backend: _Optional[str] = ..., kernel_path: _Optional[str] = ..., fingerprint: _Optional[str] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., block_size: _Optional[int] = ..., sliding_window: _Optional[int] = ..., features: _Optional[_Iterable[str]] = ..., vocab_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., version: _Optional[str] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ..., served_names: _Optional[_Iterable[str]] = ..., quantization: _Optional[str] = ..., speculate: _Optional[int] = ..., draft_model: _Optional[str] = ..., chat_syntax: _Optional[_Union[ChatSyntax, _Mapping]] = ..., dimensions: _Optional[int] = ..., labels: _Optional[_Iterable[str]] = ..., prompts: _Optional[_Mapping[str, str]] = ..., kv_cache_dtype: _Optional[str] = ..., source: _Optional[str] = ...) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tokenloom_common/wire/host.proto\x12\x0etokenloom.host\"J\n\x05Order\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x12\n\nstore_port\x18\x02 \x01(\r\x12\x0e\n\x06limits\x18\x03 \x01(\x0c\x12\x0e\n\x06unload\x18\x04 \x01(\x08\"\xa5\x01\n\x06Report\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x0c\n\x04\x64own\x18\x03 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12\x15\n\rout_of_memory\x18\x05 \x01(\x08\x12$\n\x05hello\x18\x06 \x01(\x0b\x32\x15.tokenloom.host.Hello\x12\r\n\x05token\x18\x08 \x01(\t\x12\x0e\n\x06\x62locks\x18\x07 \x01(\r\"t\n\x05Hello\x12\x0c\n\x04host\x18\x01 \x01(\r\x12/\n\x05setup\x18\x02 \x03(\x0b\x32 .tokenloom.host.Hello.SetupEntry\x1a,\n\nSetupEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x43\n\x06Leader\x12\x39\n\x04Join\x12\x16.tokenloom.host.Report\x1a\x15.tokenloom.host.Order(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n tokenloom_common/wire/host.proto\x12\x0etokenloom.host\"\xae\x01\n\x05Order\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x12\n\nstore_port\x18\x02 \x01(\r\x12\x0e\n\x06limits\x18\x03 \x01(\x0c\x12\x0e\n\x06unload\x18\x04 \x01(\x08\x12(\n\x07weights\x18\x05 \x01(\x0b\x32\x17.tokenloom.host.Weights\x12(\n\x07prepare\x18\x06 \x01(\x0b\x32\x17.tokenloom.host.Prepare\x12\x0e\n\x06settle\x18\x07 \x01(\x08\"@\n\x07Weights\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"V\n\x07Prepare\x12\n\n\x02id\x18\x01 \x01(\x04\x12(\n\x07weights\x18\x02 \x01(\x0b\x32\x17.tokenloom.host.Weights\x12\x15\n\radapter_bytes\x18\x03 \x01(\x04\"<\n\x08Prepared\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x0f\n\x07\x66\x61ilure\x18\x03 \x01(\t\"\xd1\x01\n\x06Report\x12\r\n\x05start\x18\x01 \x01(\x04\x12\x11\n\taddresses\x18\x02 \x03(\t\x12\x0c\n\x04\x64own\x18\x03 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x04 \x01(\t\x12\x15\n\rout_of_memory\x18\x05 \x01(\x08\x12$\n\x05hello\x18\x06 \x01(\x0b\x32\x15.tokenloom.host.Hello\x12\r\n\x05token\x18\x08 \x01(\t\x12\x0e\n\x06\x62locks\x18\x07 \x01(\r\x12*\n\x08prepared\x18\t \x01(\x0b\x32\x18.tokenloom.host.Prepared\"t\n\x05Hello\x12\x0c\n\x04host\x18\x01 \x01(\r\x12/\n\x05setup\x18\x02 \x03(\x0b\x32 .tokenloom.host.Hello.SetupEntry\x1a,\n\nSetupEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x32\x43\n\x06Leader\x12\x39\n\x04Join\x12\x16.tokenloom.host.Report\x1a\x15.tokenloom.host.Order(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,14 +33,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HELLO_SETUPENTRY']._loaded_options = None
   _globals['_HELLO_SETUPENTRY']._serialized_options = b'8\001'
-  _globals['_ORDER']._serialized_start=52
-  _globals['_ORDER']._serialized_end=126
-  _globals['_REPORT']._serialized_start=129
-  _globals['_REPORT']._serialized_end=294
-  _globals['_HELLO']._serialized_start=296
-  _globals['_HELLO']._serialized_end=412
-  _globals['_HELLO_SETUPENTRY']._serialized_start=368
-  _globals['_HELLO_SETUPENTRY']._serialized_end=412
-  _globals['_LEADER']._serialized_start=414
-  _globals['_LEADER']._serialized_end=481
+  _globals['_ORDER']._serialized_start=53
+  _globals['_ORDER']._serialized_end=227
+  _globals['_WEIGHTS']._serialized_start=229
+  _globals['_WEIGHTS']._serialized_end=293
+  _globals['_PREPARE']._serialized_start=295
+  _globals['_PREPARE']._serialized_end=381
+  _globals['_PREPARED']._serialized_start=383
+  _globals['_PREPARED']._serialized_end=443
+  _globals['_REPORT']._serialized_start=446
+  _globals['_REPORT']._serialized_end=655
+  _globals['_HELLO']._serialized_start=657
+  _globals['_HELLO']._serialized_end=773
+  _globals['_HELLO_SETUPENTRY']._serialized_start=729
+  _globals['_HELLO_SETUPENTRY']._serialized_end=773
+  _globals['_LEADER']._serialized_start=775
+  _globals['_LEADER']._serialized_end=842
 # @@protoc_insertion_point(module_scope)

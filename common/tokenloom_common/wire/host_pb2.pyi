@@ -6,19 +6,55 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Order(_message.Message):
-    __slots__ = ("start", "store_port", "limits", "unload")
+    __slots__ = ("start", "store_port", "limits", "unload", "weights", "prepare", "settle")
     START_FIELD_NUMBER: _ClassVar[int]
     STORE_PORT_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     UNLOAD_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    PREPARE_FIELD_NUMBER: _ClassVar[int]
+    SETTLE_FIELD_NUMBER: _ClassVar[int]
     start: int
     store_port: int
     limits: bytes
     unload: bool
-    def __init__(self, start: _Optional[int] = ..., store_port: _Optional[int] = ..., limits: _Optional[bytes] = ..., unload: bool = ...) -> None: ...
+    weights: Weights
+    prepare: Prepare
+    settle: bool
+    def __init__(self, start: _Optional[int] = ..., store_port: _Optional[int] = ..., limits: _Optional[bytes] = ..., unload: bool = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., prepare: _Optional[_Union[Prepare, _Mapping]] = ..., settle: bool = ...) -> None: ...
+
+class Weights(_message.Message):
+    __slots__ = ("source", "revision", "fingerprint")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    revision: str
+    fingerprint: str
+    def __init__(self, source: _Optional[str] = ..., revision: _Optional[str] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+
+class Prepare(_message.Message):
+    __slots__ = ("id", "weights", "adapter_bytes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_BYTES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    weights: Weights
+    adapter_bytes: int
+    def __init__(self, id: _Optional[int] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., adapter_bytes: _Optional[int] = ...) -> None: ...
+
+class Prepared(_message.Message):
+    __slots__ = ("id", "fingerprint", "failure")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    fingerprint: str
+    failure: str
+    def __init__(self, id: _Optional[int] = ..., fingerprint: _Optional[str] = ..., failure: _Optional[str] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("start", "addresses", "down", "failure", "out_of_memory", "hello", "token", "blocks")
+    __slots__ = ("start", "addresses", "down", "failure", "out_of_memory", "hello", "token", "blocks", "prepared")
     START_FIELD_NUMBER: _ClassVar[int]
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     DOWN_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +63,7 @@ class Report(_message.Message):
     HELLO_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    PREPARED_FIELD_NUMBER: _ClassVar[int]
     start: int
     addresses: _containers.RepeatedScalarFieldContainer[str]
     down: bool
@@ -35,7 +72,8 @@ class Report(_message.Message):
     hello: Hello
     token: str
     blocks: int
-    def __init__(self, start: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., down: bool = ..., failure: _Optional[str] = ..., out_of_memory: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., token: _Optional[str] = ..., blocks: _Optional[int] = ...) -> None: ...
+    prepared: Prepared
+    def __init__(self, start: _Optional[int] = ..., addresses: _Optional[_Iterable[str]] = ..., down: bool = ..., failure: _Optional[str] = ..., out_of_memory: bool = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., token: _Optional[str] = ..., blocks: _Optional[int] = ..., prepared: _Optional[_Union[Prepared, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("host", "setup")

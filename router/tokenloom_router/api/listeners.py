@@ -1,7 +1,7 @@
 """The ports that callers, probes and scrapers reach."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -27,6 +27,7 @@ from tokenloom_router.api.masked_prompts import MaskedPrompts
 from tokenloom_router.network import ports
 from tokenloom_router.network.connections import ConnectionLimits, grpc_connection_options
 from tokenloom_router.runtime.gate import Gate
+from tokenloom_router.runtime.lifecycle import Lifecycle
 from tokenloom_router.runtime.service import Service
 from tokenloom_router.telemetry.metrics import Metrics
 from tokenloom_router.telemetry.reports import Reporter
@@ -41,7 +42,7 @@ _FOR_EVER = 10**8
 
 
 class Listeners:
-    def __init__(self, settings: Settings, set_loaded: Callable[[bool], Awaitable[None]]) -> None:
+    def __init__(self, settings: Settings, lifecycle: Callable[[], Lifecycle]) -> None:
         tls = Tls(settings) if settings.tls_cert else None
         self.metrics = Metrics(
             lambda: self.gate.ready,
@@ -72,7 +73,7 @@ class Listeners:
         server = grpc.aio.server(options=_grpc_options(settings, limits.grpc))
         pb_grpc.add_TextGenerationServicer_to_server(TextGeneration(self.gate, settings.payload_limit), server)
         encoding_pb2_grpc.add_TextEncodingServicer_to_server(TextEncoding(self.gate), server)
-        admin_pb2_grpc.add_AdminServicer_to_server(Admin(self.gate, set_loaded), server)
+        admin_pb2_grpc.add_AdminServicer_to_server(Admin(self.gate, lifecycle), server)
         inference_pb2_grpc.add_GRPCInferenceServiceServicer_to_server(Inference(self.gate), server)
         names = [_SERVICE_NAME, _ENCODING_NAME, _ADMIN_NAME, _KSERVE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(names, server)

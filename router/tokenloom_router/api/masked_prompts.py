@@ -40,7 +40,8 @@ class MaskedPrompts:
     def in_front_of(self, app: ASGIApp) -> ASGIApp:
         async def route(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] not in self._routes or scope["method"] != "POST":
-                return await app(scope, receive, send)
+                await app(scope, receive, send)
+                return
             with contextlib.suppress(ClientDisconnect):
                 await (await self._answer(Request(scope, receive)))(scope, receive, send)
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from tokenloom_router.errors import RequestError
-from tokenloom_router.output.choice import Choice, Token, Update
+from tokenloom_router.output.choice import Choice, Finish, Token, Update
 from tokenloom_router.output.pacer import Pacer
 from tokenloom_router.requests.grammars.matcher import Schema
 from tokenloom_router.requests.request import Request
@@ -28,13 +28,15 @@ class Generation:
         self._pacer = pacer if streamed and request.paced else None
         self._begun = False  # The first message is never held.
         self._held = False  # Whether the pacer will send what is gathered.
-        self._ready: deque[Update] = deque()
+        self._ready: deque[list[Update]] = deque()
         self._error: RequestError | None = None
         self._changed = asyncio.Event()
         self.arrived_at = arrived_at
         self.queued_at = self.updated_at = time.monotonic()
         self.started_at: float | None = None
         self.answered_at: float | None = None
+        self.finishes: dict[int, Finish] = {}  # By choice.
+        self._drawn_at = [0.0] * len(outputs)  # When each choice last had a token.
 
     @property
     def prompt_logprobs(self) -> list[Token]:
@@ -83,11 +85,18 @@ class Generation:
         self.answered_at = self.answered_at or time.monotonic()
         return first
 
+    def gap_before(self, update: Update) -> float | None:
+        """Seconds since its choice's last token. None for a first token, and for beams, which come all at once."""
+        last, now = self._drawn_at[update.choice], time.monotonic()
+        self._drawn_at[update.choice] = now
+        return now - last if last and not self.request.beams else None
+
     def deliver(self, update: Update) -> None:
         self.updated_at = time.monotonic()
         parts = self._gathering[update.choice]
         parts.append(update)
         if update.finish:
+            self.finishes[update.choice] = update.finish
             self._send(parts)
             self._finish(1)
         elif self._held or len(parts) < self._gather:
@@ -99,7 +108,7 @@ class Generation:
             self._send(parts)
 
     def _send(self, parts: list[Update]) -> None:
-        self._ready.append(Update.join(parts) if len(parts) > 1 else parts[0])
+        self._ready.append(parts.copy())
         parts.clear()
         self._begun = True
         self._changed.set()
@@ -126,25 +135,30 @@ class Generation:
             if self.ended:
                 self.on_end()
 
-    async def updates(self) -> AsyncIterator[Update]:
+    async def bursts(self) -> AsyncIterator[list[Update]]:
+        """Each has the updates of one choice that are to be sent together."""
         unfinished = len(self.outputs)
         while unfinished:
             if self._ready:
-                update = self._ready.popleft()
+                update = (burst := self._ready.popleft())[-1]
                 unfinished -= update.finish is not None
                 for schema, text in self.outputs[update.choice].to_validate() if update.finish else ():
                     assert self.validate
                     await self.validate(schema, text)
-                yield update
+                yield burst
             elif self._error:
                 raise self._error
             else:
                 self._changed.clear()
                 await self._changed.wait()
 
+    async def updates(self) -> AsyncIterator[Update]:
+        async for burst in self.bursts():
+            yield Update.join(burst) if len(burst) > 1 else burst[0]
+
     async def choices(self) -> list[Update]:
         """The stream, joined."""
         parts: list[list[Update]] = [[] for _ in self.outputs]
-        async for update in self.updates():
-            parts[update.choice].append(update)
+        async for burst in self.bursts():
+            parts[burst[0].choice] += burst
         return [Update.join(choice) for choice in parts]

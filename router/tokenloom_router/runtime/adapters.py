@@ -3,8 +3,8 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from tokenloom_common.config import Adapter, AdapterAnswer, DiscardAdapter, PrepareAdapter
 from tokenloom_router.admission.slots import QueueSlots
@@ -42,6 +42,12 @@ class Adapters:
     async def load(self, name: str, source: str) -> LoadedAdapter:
         # Shielded: the launcher's answer must be read, and what it prepared must not be lost.
         return await asyncio.shield(self._load(name, source))
+
+    @asynccontextmanager
+    async def frozen(self) -> AsyncIterator[int]:
+        """No load begins in the block. Yields the bytes that adapters have taken."""
+        async with self._loading:
+            yield sum(adapter.contents.memory for adapter in self._holders)
 
     def unload(self, name: str) -> None:
         if name not in self.by_name:

@@ -137,6 +137,11 @@ class Engine:
         self._deliver(blamed)
         return self.loaded_adapters.restart(steps[0] if steps else wire.Step()) or bool(blamed)
 
+    def switch(self, scheduler: Scheduler, steps_in_flight: int) -> None:
+        """To another model's, while no shards run and no request needs them."""
+        self.recover()
+        self.scheduler, self._steps_in_flight = scheduler, steps_in_flight
+
     def fail_all(self, error: RequestError) -> None:
         for generation in list(self._sequences):
             self._fail(generation, error)
@@ -187,6 +192,7 @@ class Engine:
 
     def _send(self, generation: Generation, update: Update) -> None:
         self._metrics.count_tokens(generation, len(update.tokens), first=generation.answer())
+        self._metrics.count_gap(generation.gap_before(update))
         generation.deliver(update)
 
     def _fail(self, generation: Generation, error: RequestError) -> None:

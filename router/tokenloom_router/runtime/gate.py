@@ -1,13 +1,17 @@
 """What every call passes through, whatever its protocol."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 from tokenloom_common.config import Pooling
 from tokenloom_router.admission.caller import Caller
 from tokenloom_router.admission.keys import Access
+from tokenloom_router.admission.slots import QueueSlots
 from tokenloom_router.errors import InvalidArgumentError, RequestError, UnavailableError
 from tokenloom_router.runtime.service import Service
+
+_POLL_SECONDS = 0.01
 
 
 class Gate:
@@ -19,6 +23,9 @@ class Gate:
         self._service: Service | None = None
         self._reason = "the server is starting"
         self.ready = False  # Calls may be taken while it is not: they wait out a restart of the shards.
+        self._holders: dict[int, Caller] = {}
+        self._waiting: QueueSlots | None = None  # While calls that generate are paused.
+        self._resumed = asyncio.Event()
 
     @property
     def service(self) -> Service:
@@ -33,6 +40,10 @@ class Gate:
 
     def open(self, service: Service) -> None:
         self._service = service
+
+    def replace(self, service: Service) -> None:
+        """A closed gate stays closed."""
+        self._service = self._service and service
 
     def close(self, reason: str) -> None:
         self._service, self._reason = None, reason
@@ -52,6 +63,37 @@ class Gate:
             raise
         finally:
             self._report(caller)
+
+    @asynccontextmanager
+    async def hold_weights(self, caller: Caller) -> AsyncIterator[None]:
+        """A call that generates waits out a change of the weights, and none begins until it has its output."""
+        while caller.generates and self._waiting:
+            with self._waiting.take(1, caller.tenant):
+                await self._resumed.wait()
+        self._holders[id(caller)] = caller
+        try:
+            yield
+        finally:
+            del self._holders[id(caller)]
+
+    @contextmanager
+    def paused(self, slots: int) -> Iterator[None]:
+        """Up to `slots` new calls that generate wait for the block's end."""
+        self._waiting, self._resumed = QueueSlots("the queue for the new weights", slots), asyncio.Event()
+        try:
+            yield
+        finally:
+            self._waiting = None
+            self._resumed.set()
+
+    async def until_weights_unused(self) -> None:
+        """It does not wait for callers to read their output, which they might never do."""
+
+        def needs_weights(caller: Caller) -> bool:
+            return caller.generates and not (caller.generations and all(one.ended for one in caller.generations))
+
+        while any(map(needs_weights, self._holders.values())):  # noqa: ASYNC110 (Only a change pays for polling.)
+            await asyncio.sleep(_POLL_SECONDS)
 
     def refuse(self, caller: Caller, error: RequestError) -> None:
         """Reports a call that ends before it is admitted."""

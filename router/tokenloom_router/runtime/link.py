@@ -29,6 +29,14 @@ class Link:
         message: T = await self._inboxes[kind].get()
         return message
 
+    def latest(self, kind: type[T]) -> T:
+        """Of a kind that is known to have arrived. Earlier ones are dropped."""
+        inbox = self._inboxes[kind]
+        while inbox.qsize() > 1:
+            inbox.get_nowait()
+        message: T = inbox.get_nowait()
+        return message
+
     def _deliver(self, launcher: Parent) -> None:
         with contextlib.suppress(OSError):  # The launcher is gone, so this process is ending.
             while True:

@@ -1,18 +1,19 @@
 """What the router offers, in terms of no protocol."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 from loguru import logger
 
 from tokenloom_common import fingerprints
 from tokenloom_common.config import ANY_MODEL, Deployment, Pooling
-from tokenloom_router.admission.caller import Caller
+from tokenloom_router.admission.caller import Caller, Inference
 from tokenloom_router.admission.control import AdmissionControl
 from tokenloom_router.admission.slots import LARGE_INPUT, QueueSlots
 from tokenloom_router.concurrency.workers import FairPool
@@ -52,19 +53,28 @@ _TOKENS_PER_LOGPROB = 8  # Writing this many plain tokens costs as much as one w
 
 class Service:
     def __init__(self, deployment: Deployment, engine: Engine, adapters: Adapters) -> None:
-        self.deployment = deployment
         self.adapters = adapters
         self.engine = engine
-        self.prompts = Prompts(deployment.text.tokenizer_json)
-        self._validator = Validator(deployment.text, deployment.limits, self.prompts)
         self._throttle = engine.throttle
-        self._compiler = Compiler(deployment.text, self.prompts, self._throttle)
         self.admission = AdmissionControl(deployment.limits.max_concurrent_requests, engine.waited_ahead)
         self._pacer = Pacer()
         self.refusal: RequestError | None = None  # For calls that were on their way in when it stopped.
         self._text_calls = QueueSlots("the tokenizer's queue", deployment.limits.max_concurrent_requests)
         # Large inputs and replies have threads of their own, so that they hold up none of their tenant's small inputs.
         self._small_inputs, self._large_inputs, self._replies = (FairPool(2, self._throttle) for _ in range(3))
+        self._read_model(deployment)
+
+    def with_model(self, deployment: Deployment) -> Self:
+        """A service for other weights, which shares this one's engine, adapters, queues and threads."""
+        other = copy.copy(self)
+        other._read_model(deployment)
+        return other
+
+    def _read_model(self, deployment: Deployment) -> None:
+        self.deployment = deployment
+        self.prompts = Prompts(deployment.text.tokenizer_json)
+        self._validator = Validator(deployment.text, deployment.limits, self.prompts)
+        self._compiler = Compiler(deployment.text, self.prompts, self._throttle)
         self.vocabulary = self.prompts.vocabulary
         self.can_infill = self._validator.can_infill
         pooling = deployment.text.pooling
@@ -81,6 +91,10 @@ class Service:
         """Start all of the requests or none."""
         check_task("generate", self.deployment.text.pooling)
         choices = sum(each(raws, self._count_choices))
+        first = raws[0]
+        operation = "chat" if isinstance(first.prompt, Chat) else "text_completion"
+        model = self.name(self.adapters.by_name.get(first.model))
+        caller.inference = Inference(operation, first.model, model, streamed, first.seed)
         limit = self.deployment.limits.max_concurrent_requests
         if choices > limit:
             raise InvalidArgumentError("n", f"may add up to at most {limit} over a batch, but adds up to {choices}")
@@ -115,6 +129,7 @@ class Service:
         """The model's vector for each input. `caller.generations` then has their counts."""
         self.check_model(raw.model)
         check_task(raw.task, self.deployment.text.pooling)
+        caller.inference = Inference(raw.task, raw.model, self.name(self.adapters.by_name.get(raw.model)))
         count = checks.number("inputs", len(raw.inputs), 0, 1, MAX_INPUTS, " entries long")
         slots, tenant = (
             min(-(-count // _INPUTS_PER_SLOT), self.deployment.limits.max_concurrent_requests),
@@ -125,6 +140,7 @@ class Service:
             validate = partial(self._inputs.validate, raw, stack.enter_context(self.adapters.hold(raw.model)), tenant)
             quick = raw.size <= _QUERY_SIZE and raw.is_plain and not self.pooling.templated
             requests = validate() if quick else await self.read_input(tenant, raw.size, validate)
+            generations = []
             for at, request in enumerate(requests):
                 if at and not at % _INPUTS_AT_ONCE:
                     await asyncio.sleep(0)
@@ -132,7 +148,8 @@ class Service:
                     raise self.refusal
                 generation = Generation(caller.request_id, [Choice(request, 0)], False, caller.arrived_at, self._pacer)
                 stack.enter_context(self.engine.generate(generation, self.vocabulary))
-                caller.generations.append(generation)
+                generations.append(generation)
+            caller.generations = generations
             return [np.frombuffer((await one.choices())[0].vector, np.float32) for one in caller.generations]
 
     @property

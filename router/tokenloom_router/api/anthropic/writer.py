@@ -27,7 +27,7 @@ _DELTAS = {
 
 async def reply(call: Call) -> str | None:
     body: MessagesRequest = call.body
-    async with call.service.generate(call.caller, [body.raw_request()], body.stream) as (generation,):
+    async with call.generate([body.raw_request()], body.stream) as (generation,):
         if body.stream:
             await _stream(call, generation)
             return None
@@ -36,19 +36,19 @@ async def reply(call: Call) -> str | None:
 
 
 async def _stream(call: Call, generation: Generation) -> None:
-    async def send(event: shapes.MessageEvent) -> None:
-        await call.emit(json.dumps(event), event["type"])
+    def send(event: shapes.MessageEvent) -> None:
+        call.events.emit(json.dumps(event), event["type"])
 
     blocks, begun = Blocks(), False
-    async for update in generation.updates():
+    async for _, update in call.events.updates([generation]):
         if not begun:  # Only now is it known how much of the prompt was cached.
-            await send({"type": "message_start", "message": _message(call, generation, Update(0, "", []))})
+            send({"type": "message_start", "message": _message(call, generation, Update(0, "", []))})
             begun = True
         for step in blocks.steps(update):
             for event in _events(step):
-                await send(event)
-    await send({"type": "message_delta", "delta": _ending(call, generation, update), "usage": _usage(generation)})
-    await send({"type": "message_stop"})
+                send(event)
+    send({"type": "message_delta", "delta": _ending(call, generation, update), "usage": _usage(generation)})
+    send({"type": "message_stop"})
 
 
 def _events(step: Step) -> Iterator[shapes.MessageEvent]:
@@ -81,7 +81,7 @@ def _signature(block: Block) -> str:
 def _message(call: Call, generation: Generation, update: Update) -> shapes.ReplyMessage:
     request = generation.request
     message: shapes.ReplyMessage = {
-        "id": f"msg_{generation.id}",
+        "id": f"msg_{call.events.reply_id}",
         "type": "message",
         "role": "assistant",
         "model": call.service.name(request.adapter),

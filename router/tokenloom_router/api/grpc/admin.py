@@ -1,6 +1,6 @@
 """tokenloom.v1.Admin."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from tokenloom.v1 import admin_pb2 as pb
 from tokenloom.v1 import admin_pb2_grpc as pb_grpc
@@ -9,13 +9,14 @@ from tokenloom_router.api.grpc.errors import Context, serving
 from tokenloom_router.errors import SwitchedOffError
 from tokenloom_router.runtime.adapters import Adapters
 from tokenloom_router.runtime.gate import Gate
+from tokenloom_router.runtime.lifecycle import Lifecycle
 from tokenloom_router.runtime.service import Service
 
 
 class Admin(pb_grpc.AdminServicer):
-    def __init__(self, gate: Gate, set_loaded: Callable[[bool], Awaitable[None]]) -> None:
+    def __init__(self, gate: Gate, lifecycle: Callable[[], Lifecycle]) -> None:
         self._gate = gate
-        self._set_loaded = set_loaded
+        self._lifecycle = lifecycle
 
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
         async with serving(self._gate, context, "LoadAdapter", admin=True):
@@ -30,13 +31,18 @@ class Admin(pb_grpc.AdminServicer):
 
     async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
         async with serving(self._gate, context, "UnloadModel", admin=True):
-            await self._set_loaded(False)
+            await self._lifecycle().set_loaded(False)
             return pb.UnloadModelResponse()
 
     async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
         async with serving(self._gate, context, "LoadModel", admin=True):
-            await self._set_loaded(True)
+            await self._lifecycle().set_loaded(True)
             return pb.LoadModelResponse()
+
+    async def UpdateModel(self, request: pb.UpdateModelRequest, context: Context) -> pb.UpdateModelResponse:
+        async with serving(self._gate, context, "UpdateModel", admin=True):
+            deployment = await self._lifecycle().update(request.source, request.revision)
+            return pb.UpdateModelResponse(fingerprint=deployment.fingerprint, commit=deployment.commit)
 
 
 def _adapters(service: Service) -> Adapters:

@@ -45,7 +45,8 @@ async def serving(
     caller = caller_of(context, route, generates)
     try:
         with gate.admit(caller, admin):
-            yield caller
+            async with gate.hold_weights(caller):
+                yield caller
     except errors.RequestError as error:
         await _abort(context, caller, error)
 

@@ -122,6 +122,7 @@ def info(service: Service, payload_limit: int) -> pb.InfoResponse:
         labels=pooling.labels if pooling else (),
         prompts=pooling.prompts if pooling else {},
         model=deployment.model_id,
+        source=deployment.source,
         commit=deployment.commit,
         model_type=deployment.model_type,
         dtype=deployment.dtype,

@@ -52,7 +52,8 @@ def make_app(gate: Gate, metrics: Metrics, settings: Settings, origins: Origins,
     def endpoint(route: Route) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
             pooling = gate.pooling if route.path == "/" else None
-            return Exchange(tei.AT_ROOT[pooling.tasks[-1]] if pooling else route, gate, uploads, answering)
+            chosen = tei.AT_ROOT[pooling.tasks[-1]] if pooling else route
+            return Exchange(chosen, gate, uploads, answering, settings.event_ids)
 
         return answer
 

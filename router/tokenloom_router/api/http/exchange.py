@@ -14,6 +14,7 @@ from tokenloom_router import errors
 from tokenloom_router.admission.caller import Caller
 from tokenloom_router.admission.slots import LARGE_INPUT, QueueSlots
 from tokenloom_router.api.http.body import Body, loads
+from tokenloom_router.api.http.events import Events
 from tokenloom_router.api.http.route import Call, Route, TooLargeError, TooSlowError
 from tokenloom_router.api.tgi import headers as tgi_headers
 from tokenloom_router.runtime.gate import Gate
@@ -55,20 +56,22 @@ class Uploads:
 class Exchange(Response):
     """Runs a route's handler, and cancels it if the client hangs up."""
 
-    def __init__(self, route: Route, gate: Gate, uploads: Uploads, answering: QueueSlots) -> None:
+    def __init__(self, route: Route, gate: Gate, uploads: Uploads, answering: QueueSlots, event_ids: bool) -> None:
         super().__init__()
         self._route = route
         self._gate = gate
         self._uploads = uploads
         self._answering = answering
+        self._event_ids = event_ids
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, request, streaming = self._route, Request(scope, receive), False
         generates = route.generates and route.body is not None
         caller = Caller(route.path.replace(":path", ""), request.headers, generates, request.state.certified_name)
         caller.statuses = route.protocol.statuses
+        call: Call
 
-        async def emit(data: str, name: str = "") -> None:
+        async def write(data: bytes) -> None:
             nonlocal streaming
             if not streaming:
                 streaming = True
@@ -76,25 +79,33 @@ class Exchange(Response):
                 if route.protocol.tgi_headers:
                     headers += ((key.encode(), value.encode()) for key, value in tgi_headers.of_stream(call).items())
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
-            event = f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"
-            await send({"type": "http.response.body", "body": event.encode(), "more_body": True})
+            await send({"type": "http.response.body", "body": data, "more_body": True})
 
+        async def handle(body: Body | None) -> str | None:
+            nonlocal call
+            async with self._gate.hold_weights(caller):
+                call = Call(self._gate.service, caller, body, request.path_params, events)
+                reply = await route.handle(call)
+                await events.flush()
+                return reply
+
+        events = Events(caller, write, self._event_ids)
         try:
             with self._gate.admit(caller):
                 body = await self._uploads.read(request, route.body, caller.tenant)
                 with self._answering.take(1, caller.tenant), body.naming() if body else nullcontext():
-                    call = Call(self._gate.service, caller, body, request.path_params, emit)
-                    reply = await _unless_disconnected(route.handle(call), receive)
-            timings = tgi_headers.of_reply(call) if generates and route.protocol.tgi_headers and not streaming else None
-            response = Response(reply, headers=timings, media_type="application/json")
+                    reply = await _unless_disconnected(handle(body), receive)
+            timings = tgi_headers.of_reply(call) if generates and route.protocol.tgi_headers and reply else None
+            # 204 tells a caller that already has a stream's last event not to ask again.
+            response = Response(reply, 200, timings, "application/json") if reply else Response(status_code=204)
         except ClientDisconnect:
             return
         except errors.RequestError as error:
             status = route.protocol.status_of(error)
             problem = json.dumps(route.protocol.error_body(error, status))
             response = Response(problem, status, _hints(error), "application/json")
-            if streaming:
-                await emit(problem, "error" if route.protocol.named_events else "")
+            events.emit_failure(problem, "error" if route.protocol.named_events else "")
+            await events.flush()
         response.headers["x-request-id"] = caller.request_id
         await (send({"type": "http.response.body"}) if streaming else response(scope, receive, send))
 

@@ -9,7 +9,10 @@ from pydantic import TypeAdapter
 
 from tokenloom_common import VERSION
 from tokenloom_router.api.http.body import Json
+from tokenloom_router.api.http.event_id import HEADER
 from tokenloom_router.api.http.route import Route
+
+_TEXT = {"type": "string"}
 
 
 def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
@@ -36,6 +39,10 @@ def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
             {"name": name, "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
             for name in re.findall(r"\{(\w+)", route.path)
         ]
+        if route.event:
+            about = "Continues a stream after the event with this id. Send the same body."
+            operation["parameters"].append({"name": HEADER, "in": "header", "description": about, "schema": _TEXT})
+            operation["responses"]["204"] = {"description": "That event was the stream's last"}
         if route.body:
             operation["requestBody"] = {"required": True, "content": content(route.body)}
         paths.setdefault(route.path.replace(":path", ""), {})["post" if route.body else "get"] = operation
@@ -52,4 +59,5 @@ def document(routes: Sequence[Route], probes: Sequence[str]) -> Json:
 def _event(schema: Json) -> Json:
     """One server-sent event. Its data is JSON, but for the mark that ends OpenAI's streams."""
     data = {"type": "string", "contentMediaType": "application/json", "contentSchema": schema}
-    return {"type": "object", "required": ["data"], "properties": {"data": {"anyOf": [data, {"const": "[DONE]"}]}}}
+    fields = {"id": _TEXT, "data": {"anyOf": [data, {"const": "[DONE]"}]}}
+    return {"type": "object", "required": ["data"], "properties": fields}

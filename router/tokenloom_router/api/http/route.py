@@ -1,20 +1,17 @@
 """What a protocol tells the HTTP server about its routes."""
 
-import typing
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 from tokenloom_router.admission.caller import Caller, status_for
 from tokenloom_router.api.http.body import Body
+from tokenloom_router.api.http.events import Events
 from tokenloom_router.errors import InvalidArgumentError, RequestError
 from tokenloom_router.output.generation import Generation
+from tokenloom_router.requests.request import RawRequest
 from tokenloom_router.runtime.service import Service
-
-
-class Emit(typing.Protocol):
-    async def __call__(self, data: str, name: str = "") -> None:
-        """Sends one server-sent event."""
 
 
 class TooLargeError(InvalidArgumentError):
@@ -44,9 +41,12 @@ class Call:
     caller: Caller
     body: Any  # Of the route's type.
     path: Mapping[str, str]
-    emit: Emit
+    events: Events
     # Set by a handler that returns only some of the caller's generations. The reply's headers describe these.
     chosen: list[Generation] = field(default_factory=list)
+
+    def generate(self, raws: Sequence[RawRequest], stream: bool) -> AbstractAsyncContextManager[list[Generation]]:
+        return self.events.generate(self.service, raws) if stream else self.service.generate(self.caller, raws, False)
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,8 @@ class InferenceStream:
     async def _answer(self, request: pb.ModelInferRequest) -> None:
         try:
             with self._gate.admit(caller := caller_of(self._context, "ModelStreamInfer", generates=True)):
-                await self._write(await replies.infer(self._gate.service, caller, request, self._write))
+                async with self._gate.hold_weights(caller):
+                    await self._write(await replies.infer(self._gate.service, caller, request, self._write))
         except RequestError as error:
             await self._write(replies.empty(request, final=True), str(error))
 

@@ -8,15 +8,14 @@ from tokenloom_router.api.openai.bodies import ChatRequest
 from tokenloom_router.api.openai.writer import Writer
 from tokenloom_router.output.choice import Token, Update
 from tokenloom_router.output.generation import Generation
-from tokenloom_router.runtime.service import Service
 from tokenloom_router.syntax.spelling import ToolCall
 
 
 async def chat(call: Call) -> str | None:
     body: ChatRequest = call.body
-    async with call.service.generate(call.caller, [body.raw_request()], body.stream) as generations:
-        writer = _ChatWriter(call.service, body, generations)
-        return await (writer.stream(call.emit) if body.stream else writer.whole())
+    async with call.generate([body.raw_request()], body.stream) as generations:
+        writer = _ChatWriter(call, generations)
+        return await (writer.stream() if body.stream else writer.whole())
 
 
 async def render(call: Call) -> str:
@@ -25,9 +24,11 @@ async def render(call: Call) -> str:
 
 
 class _ChatWriter(Writer):
-    def __init__(self, service: Service, body: ChatRequest, generations: list[Generation]) -> None:
-        super().__init__(service, body, generations, "chatcmpl", "chat.completion" + ".chunk" * body.stream)
-        self._body = body
+    def __init__(self, call: Call, generations: list[Generation]) -> None:
+        self._body: ChatRequest = call.body
+        super().__init__(
+            call, generations, "chatcmpl", "chat.completion.chunk" if self._body.stream else "chat.completion"
+        )
 
     def _choice(self, at: int, update: Update, first: bool) -> shapes.ChatChoice | shapes.ChatChunkChoice:
         reply: shapes.Reply = {"content": update.text or (None if update.calls else "")}

@@ -10,7 +10,6 @@ from tokenloom_router.api.openai.writer import Writer
 from tokenloom_router.errors import InvalidArgumentError
 from tokenloom_router.output.choice import Token, Update
 from tokenloom_router.output.generation import Generation
-from tokenloom_router.runtime.service import Service
 
 
 async def complete(call: Call) -> str | None:
@@ -20,13 +19,13 @@ async def complete(call: Call) -> str | None:
         raise InvalidArgumentError("prompt", f"may hold at most {most} prompts, but holds {count}")
     if (body.best_of or 0) * count > most:
         raise InvalidArgumentError("best_of", f"may be at most {most // count}, but is {body.best_of}")
-    async with service.generate(call.caller, body.raw_requests(service.can_infill), body.stream) as generations:
+    async with call.generate(body.raw_requests(service.can_infill), body.stream) as generations:
         # Each choice repeats its prompt's logprobs, so a cheap request could ask for a huge reply.
         for request in (generation.request for generation in generations):
             if request.prompt_logprobs and body.n > (most := limits.max_total_tokens // max(1, len(request.input))):
                 raise InvalidArgumentError("n", f"may be at most {most} for this prompt with echo and logprobs")
-        writer = _CompletionWriter(service, body, generations)
-        return await (writer.stream(call.emit) if body.stream else writer.whole())
+        writer = _CompletionWriter(call, generations)
+        return await (writer.stream() if body.stream else writer.whole())
 
 
 @dataclass
@@ -44,8 +43,9 @@ class _Cursor:
 
 
 class _CompletionWriter(Writer):
-    def __init__(self, service: Service, body: CompletionRequest, generations: list[Generation]) -> None:
-        super().__init__(service, body, generations, "cmpl", "text_completion")
+    def __init__(self, call: Call, generations: list[Generation]) -> None:
+        super().__init__(call, generations, "cmpl", "text_completion")
+        body: CompletionRequest = call.body
         self._body = body
         self._prompts = body.prompts()
         self._echoes = body.echo

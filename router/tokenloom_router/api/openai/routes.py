@@ -22,6 +22,7 @@ _STATUSES = {
     errors.UnauthenticatedError: 401,
     errors.UnknownModelError: 404,
     TooSlowError: 408,
+    errors.FingerprintMismatchError: 409,
     TooLargeError: 413,
     errors.OverloadedError: 429,
     errors.GenerationError: 500,

@@ -1,17 +1,14 @@
 """What the replies to completions and to chats share."""
 
-import asyncio
 import json
-import time
 from abc import ABC, abstractmethod
 from functools import partial
 
-from tokenloom_router.api.http.route import Emit
+from tokenloom_router.api.http.route import Call
 from tokenloom_router.api.openai import shapes
 from tokenloom_router.api.openai.bodies import Generating, StreamOptions
 from tokenloom_router.output.choice import Finish, Update
 from tokenloom_router.output.generation import Generation
-from tokenloom_router.runtime.service import Service
 
 _FINISH_REASONS: dict[Finish, shapes.FinishReason] = {Finish.LENGTH: "length", Finish.TOOL_CALLS: "tool_calls"}
 
@@ -21,16 +18,18 @@ class Writer(ABC):
 
     _echoes = False  # Whether each choice begins with its prompt.
 
-    def __init__(self, service: Service, body: Generating, generations: list[Generation], id: str, kind: str) -> None:
-        self._service = service
+    def __init__(self, call: Call, generations: list[Generation], id: str, kind: str) -> None:
+        body: Generating = call.body
+        self._service = service = call.service
+        self._events = call.events
         self._generations = generations
         self._n = body.n
         self._options = body.stream_options or StreamOptions()
         adapter = generations[0].request.adapter
         self._header = shapes.Header(
-            id=f"{id}-{generations[0].id}",
+            id=f"{id}-{call.events.reply_id}",
             object=kind,
-            created=int(time.time()),
+            created=call.events.created,
             model=service.name(adapter),
             system_fingerprint=service.fingerprint(adapter),
             usage=None,
@@ -53,25 +52,19 @@ class Writer(ABC):
         ]
         return await self._service.write_reply(self._generations, lambda: self._chunk(kept, True, True), self._echoes)
 
-    async def stream(self, emit: Emit) -> None:
-        async def forward(at: int, generation: Generation) -> None:
-            begun: set[int] = set()
-            async for update in generation.updates():
-                first = update.choice not in begun
-                begun.add(update.choice)
-                write = partial(self._chunk, [(at, update)], first, self._options.continuous_usage_stats)
-                large = first and self._echoes
-                await emit(await self._service.write_reply([generation], write, echo=True) if large else write())
-
-        tasks = [asyncio.create_task(forward(at, generation)) for at, generation in enumerate(self._generations)]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+    async def stream(self) -> None:
+        begun = set[tuple[int, int]]()
+        async for at, update in self._events.updates(self._generations):
+            first = (at, update.choice) not in begun
+            begun.add((at, update.choice))
+            write = partial(self._chunk, [(at, update)], first, self._options.continuous_usage_stats)
+            large = first and self._echoes
+            self._events.emit(
+                await self._service.write_reply([self._generations[at]], write, echo=True) if large else write()
+            )
         if self._options.include_usage:
-            await emit(self._chunk([], False, True))
-        await emit("[DONE]")
+            self._events.emit(self._chunk([], False, True))
+        self._events.emit("[DONE]")
 
     def _chunk(self, updates: list[tuple[int, Update]], first: bool, usage: bool) -> str:
         # Encoded one by one: the encoder holds the GIL, and the event loop can run between its calls.

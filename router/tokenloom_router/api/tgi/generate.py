@@ -61,8 +61,8 @@ async def stream(call: Call, full_text: bool = False) -> None:
         raise InvalidArgumentError("max_new_tokens", "must be at least 1 in a stream, whose every event has a token")
     vocabulary, texts = call.service.vocabulary, [_start(body, full_text)]
     raws = body.raw_requests(streamed=True, scorable=False)
-    async with call.service.generate(call.caller, raws, streamed=True) as (generation,):
-        async for update in generation.updates():
+    async with call.generate(raws, stream=True) as (generation,):
+        async for _, update in call.events.updates([generation]):
             event: shapes.StreamEvent = {
                 "index": len(texts),
                 "token": _token(vocabulary, update),
@@ -75,7 +75,7 @@ async def stream(call: Call, full_text: bool = False) -> None:
             if update.finish:
                 event["generated_text"] = "".join(texts)
                 event["details"] = {**_ending(generation, update), "input_length": len(generation.request.input)}
-            await call.emit(json.dumps(event))
+            call.events.emit(json.dumps(event))
 
 
 def _start(body: GenerateRequest, default: bool) -> str:

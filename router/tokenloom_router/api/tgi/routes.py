@@ -17,6 +17,7 @@ _PROTOCOL_VERSION = "3.3.0"
 _STATUSES = {
     errors.UnauthenticatedError: 401,
     TooSlowError: 408,
+    errors.FingerprintMismatchError: 409,
     TooLargeError: 413,
     errors.InvalidArgumentError: 422,
     errors.UnknownModelError: 422,
@@ -38,7 +39,7 @@ async def _stream(call: Call, full_text: bool = False) -> None:
             await generate.stream(call, full_text)
     except errors.RequestError as error:
         call.caller.fail(error)
-        await call.emit(json.dumps(_error_body(error, PROTOCOL.status_of(error))))
+        call.events.emit_failure(json.dumps(_error_body(error, PROTOCOL.status_of(error))), may_be_first=True)
 
 
 async def _either(call: Call) -> str | None:

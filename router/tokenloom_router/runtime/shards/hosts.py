@@ -20,6 +20,8 @@ class Hosts:
         self._up: dict[int, wire.Report] = {}
         self._changed = asyncio.Event()
         self.failures: list[wire.Report] = []  # Of the latest start, in order.
+        self._preparing = 0
+        self._prepared: dict[int, wire.Prepared] = {}
 
     @property
     def absent(self) -> list[int]:
@@ -40,9 +42,14 @@ class Hosts:
     def leave(self, host: int, send: Send) -> None:
         if self._present.get(host) == send:
             del self._present[host]
+            self._prepared.setdefault(host, wire.Prepared(failure=f"host {host} is gone"))
+            self._changed.set()
             self.report(host, wire.Report(start=self._start, down=True, failure=f"host {host} is gone"))
 
     def report(self, host: int, report: wire.Report) -> None:
+        if report.HasField("prepared") and report.prepared.id == self._preparing:
+            self._prepared[host] = report.prepared
+            self._changed.set()
         if report.start != self._start or host not in self._live:
             return
         if report.down:
@@ -60,13 +67,32 @@ class Hosts:
         """Every host must be present. Returns each rank's address and token."""
         order.start = self._start = time.time_ns()  # Unlike a count, it is new to a host that outlived the last router.
         self._live, self._up = set(self._present), {}
-        for send in self._present.values():
-            send(order)
+        self.tell(order)
         await self._until(lambda: len(self._up) == self._count or bool(self.failures))
         if self.failures:
             await self.watch()
         reports = (self._up[host] for host in range(self._count))
         return [(address, report.token) for report in reports for address in report.addresses]
+
+    async def prepare(self, prepare: wire.Prepare) -> str:
+        """Returns the fingerprint of what every host has found."""
+        if self.absent:
+            raise ShardError(f"host {self.absent[0]} is gone")
+        prepare.id = self._preparing = time.time_ns()
+        answers = self._prepared = {}
+        self.tell(wire.Order(prepare=prepare))
+        await self._until(lambda: len(answers) == self._count or any(one.failure for one in answers.values()))
+        for host, answer in answers.items():
+            if answer.failure:
+                raise ShardError(f"on host {host}, {answer.failure}" if answer.id and host else answer.failure)
+        for host, answer in answers.items():
+            if answer.fingerprint != answers[0].fingerprint:
+                raise ShardError(f"host {host} has found other files there than host 0")
+        return answers[0].fingerprint
+
+    def tell(self, order: wire.Order) -> None:
+        for send in self._present.values():
+            send(order)
 
     async def watch(self) -> NoReturn:
         await self._until(lambda: bool(self.failures))

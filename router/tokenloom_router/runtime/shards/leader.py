@@ -44,7 +44,8 @@ class Leader(wire_grpc.LeaderServicer):
     def __init__(self, cluster: Cluster, hosts: Hosts, step_timeout: float) -> None:
         self._cluster = cluster
         self._hosts = hosts
-        self._setup: dict[str, str] = {}
+        self._first: dict[str, str] = {}
+        self._served: dict[str, str] = {}
         self._displaced: dict[int, asyncio.Event] = {}  # By host, for its latest call.
         # A host that has just been replaced may still hold a connection.
         options = dict([*grpc_connection_options(2 * cluster.hosts + 32), *keepalive_options(step_timeout)])
@@ -53,8 +54,12 @@ class Leader(wire_grpc.LeaderServicer):
         self._server.add_insecure_port(free_address(_listening_host(cluster.address), cluster.port, "--master-port"))
 
     async def open(self, deployment: Deployment) -> None:
-        self._setup = setup(self._cluster, deployment)
+        self._first = self._served = setup(self._cluster, deployment)
         await self._server.start()
+
+    def moved_to(self, deployment: Deployment) -> None:
+        """A host that starts now finds either these weights or the first, and is then told which to serve."""
+        self._served = setup(self._cluster, deployment)
 
     async def close(self) -> None:
         await self._server.stop(None)
@@ -66,7 +71,7 @@ class Leader(wire_grpc.LeaderServicer):
         if (first := await anext(reports, None)) is None:  # The host gave this attempt up, and makes another.
             return
         hello = first.hello
-        for name, own in self._setup.items():
+        for name, own in () if dict(hello.setup) == self._served else self._first.items():
             if hello.setup[name] != own:
                 await _refuse(context, f"its {name} is {own}, and this host's is {hello.setup[name]}")
         orders: asyncio.Queue[wire.Order] = asyncio.Queue()

@@ -84,7 +84,7 @@ class Relay:
         async def reports() -> NoReturn:
             while True:
                 report = await self._link.receive(wire.Report)
-                if report.start == start:
+                if report.start == start or report.HasField("prepared"):
                     await call.write(report)
 
         logger.info(f"Joined host 0, at {self._leader}")
@@ -95,6 +95,7 @@ class Relay:
             self._left_at = time.monotonic()
             if start:
                 self._link.send(wire.Order())
+            self._link.send(wire.Order(settle=True))
 
 
 async def _relay(launcher: Parent, settings: Settings) -> None:

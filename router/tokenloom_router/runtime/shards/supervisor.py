@@ -28,6 +28,7 @@ class ShardSupervisor:
         self._hosts = hosts
         self._on_change = on_change
         self._shards: Shards | None = None
+        self.weights = wire.Weights()  # What the hosts are to serve.
         self.up = False
         self.restarts = 0
 
@@ -80,7 +81,7 @@ class ShardSupervisor:
         return ", ".join(f"host {host}" for host in self._hosts.absent)
 
     async def _start(self, limits: Limits | None) -> None:
-        settings, order = self._settings, wire.Order()
+        settings, order = self._settings, wire.Order(weights=self.weights)
         if settings.cluster and self._hosts.absent:
             logger.info(f"Waiting for {self._absent} to join on port {settings.cluster.port}")
         try:
@@ -91,7 +92,7 @@ class ShardSupervisor:
             raise ShardError(f"{self._absent} did not join within {settings.startup_timeout:g} s; {remedy}") from None
         if settings.cluster:
             assert limits
-            order = wire.Order(store_port=_unused_port(), limits=json.dumps(asdict(limits)).encode())
+            order.store_port, order.limits = _unused_port(), json.dumps(asdict(limits)).encode()
         try:
             # On one host, the first order also waits for the model's download, which has no limit.
             limit = settings.startup_timeout + _ANSWER_SECONDS if limits else None

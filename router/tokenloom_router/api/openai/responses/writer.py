@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import time
 from collections.abc import Iterator
 
 from tokenloom_router.api.http.blocks import Block, Blocks, Step, blocks_of
@@ -18,14 +17,14 @@ _ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 async def respond(call: Call) -> str | None:
     body: ResponseRequest = call.body
-    async with call.service.generate(call.caller, [body.raw_request()], body.stream) as (generation,):
+    async with call.generate([body.raw_request()], body.stream) as (generation,):
         writer = _Writer(call, generation)
         return await (writer.stream() if body.stream else writer.whole())
 
 
 class _Writer:
     def __init__(self, call: Call, generation: Generation) -> None:
-        self._call, self._generation, self._created = call, generation, int(time.time())
+        self._call, self._generation = call, generation
         self._body: ResponseRequest = call.body
         self._numbers = itertools.count()
 
@@ -37,25 +36,25 @@ class _Writer:
         )
 
     async def stream(self) -> None:
-        blocks, status = Blocks(), _status(None)
+        events, blocks, status = self._call.events, Blocks(), _status(None)
         for name in "created", "in_progress":
-            await self._send(name, {"response": self._response([], status)})
+            events.emit(*self._event(name, {"response": self._response([], status)}))
         try:
-            async for update in self._generation.updates():
+            async for _, update in events.updates([self._generation]):
                 status = _status(update.finish)
                 for step in blocks.steps(update):
                     for name, event in self._events(step):
-                        await self._send(name, event)
+                        events.emit(*self._event(name, event))
         except RequestError as error:
             response = self._response(blocks.all, "failed")
             response["error"] = {"code": "server_error", "message": str(error)}
-            await self._send("failed", {"response": response})
+            events.emit_failure(*self._event("failed", {"response": response}))
             raise
-        await self._send(status, {"response": self._response(blocks.all, status)})
+        events.emit(*self._event(status, {"response": self._response(blocks.all, status)}))
 
-    async def _send(self, name: str, event: shapes.ResponseEvent) -> None:
+    def _event(self, name: str, event: shapes.ResponseEvent) -> tuple[str, str]:
         kind = f"response.{name}"
-        await self._call.emit(json.dumps({"type": kind, "sequence_number": next(self._numbers), **event}), kind)
+        return json.dumps({"type": kind, "sequence_number": next(self._numbers), **event}), kind
 
     def _events(self, step: Step) -> Iterator[tuple[str, shapes.ResponseEvent]]:
         block = step.block
@@ -83,7 +82,7 @@ class _Writer:
             yield "output_item.done", {"output_index": block.index, "item": item}
 
     def _item_id(self, block: Block) -> str:
-        return f"{_ID_PREFIXES[block.kind]}_{self._generation.id}_{block.index}"
+        return f"{_ID_PREFIXES[block.kind]}_{self._call.events.reply_id}_{block.index}"
 
     def _item(self, block: Block, status: shapes.Status) -> shapes.ResponseItem:
         id, content = self._item_id(block), [_part(block)] if block.parts else []
@@ -100,9 +99,9 @@ class _Writer:
         service, request, body = self._call.service, self._generation.request, self._body
         given = body.model_dump(include={"tools", "tool_choice", "text", "reasoning"}, by_alias=True)
         response: shapes.Response = {
-            "id": f"resp_{self._generation.id}",
+            "id": f"resp_{self._call.events.reply_id}",
             "object": "response",
-            "created_at": self._created,
+            "created_at": self._call.events.created,
             "model": service.name(request.adapter),
             "status": status,
             "output": [self._item(block, _item_status(block)) for block in blocks],
