@@ -23,7 +23,7 @@ RUN case "$VARIANT" in \
  && if [ "$found" != "$VARIANT" ]; then echo "The index gave the $found build of torch" >&2; exit 1; fi
 
 COPY . .
-RUN pip install --constraint constraints.txt .
+RUN pip install --constraint constraints.txt '.[gcs,s3]'
 
 FROM ${BASE}
 # Triton builds its launchers at run time.

@@ -12,8 +12,11 @@ import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
+import botocore.exceptions
 import botocore.session
+import google.auth.exceptions
 import pytest
 import safetensors.torch
 import torch
@@ -184,24 +187,26 @@ def test_a_busy_store_is_asked_again(store, url):
 
 
 @both
-def test_a_failed_download_keeps_its_finished_parts_unless_the_object_changes(store, url, tmp_path):
-    def cut_the_last_part(key, start, body, write):
-        if start < 3 * PART:
-            return write(body)
-        return eventually(lambda: any(path.read_bytes().endswith(b"\1\1\1\0") for path in tmp_path.rglob(f"*.{PART}")))
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_failed_download_keeps_what_arrived_unless_the_object_changes(store, url, changed, tmp_path, monkeypatch):
+    def has_the_other_parts():
+        return any(path.read_bytes()[-4:-1] == b"\xff" * 3 for path in tmp_path.rglob("partial/*"))
 
-    for changed in False, True:
-        store.objects[WEIGHTS] += b"new"
-        whole, store.send_body = store.send_body, cut_the_last_part
-        assert "the connection to" in failure(update, url)
-        store.send_body, store.reads = whole, []
-        if changed:
-            store.objects[WEIGHTS] = store.objects[WEIGHTS][::-1]
-        assert contents(update(url)) == store.under(PREFIX)
-        assert sorted(first for key, first, _ in store.reads if key == WEIGHTS) == (
-            [0, 1000, 2000, 3000] if changed else [3000]
-        )
-        assert list(tmp_path.rglob("partial/*")) == []
+    def end_at_3300(key, start, body, write):
+        if start == 3300:
+            eventually(has_the_other_parts)
+        write(body[: 3300 - start])
+
+    monkeypatch.setattr(transfer, "_SAVE_SECONDS", 0)
+    whole, store.send_body = store.send_body, end_at_3300
+    assert "the connection to" in failure(update, url)
+    store.send_body, store.reads = whole, []
+    if changed:
+        store.objects[WEIGHTS] = store.objects[WEIGHTS][::-1]
+    assert contents(update(url)) == store.under(PREFIX)
+    starts = sorted(first for key, first, _ in store.reads if key == WEIGHTS)
+    assert starts == ([0, 1000, 2000, 3000] if changed else [pytest.approx(3298, abs=2)])
+    assert list(tmp_path.rglob("partial/*")) == []
 
 
 def test_a_killed_download_resumes(store, tiny_folder, tmp_path, monkeypatch):
@@ -213,7 +218,7 @@ def test_a_killed_download_resumes(store, tiny_folder, tmp_path, monkeypatch):
 
     def has_the_first_part():
         large = [path for path in tmp_path.rglob("partial/*") if path.stat().st_size > part]
-        return large and large[0].read_bytes().endswith(b"\1\0")
+        return large and large[0].read_bytes().endswith(b"\xff\0")
 
     env = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
     with subprocess.Popen([LAUNCHER, "download-weights", S3], env=env) as process:
@@ -297,13 +302,14 @@ def test_damage_to_the_cache_is_found_and_mended(store, tiny_folder, monkeypatch
 
 
 def test_the_hubs_tools_can_delete_old_weights(store):
-    old = start(S3)
+    old, alike = start(S3), start("gs" + S3[2:])
     add(store, {"model.safetensors": b"new"})
     new, cache = update(S3), scan_cache_dir(constants.HF_HUB_CACHE)
-    (repo,) = cache.repos
-    assert ({one.commit_hash for one in repo.revisions if not one.refs}, cache.warnings) == ({old.name}, [])
+    unused = [one.commit_hash for repo in cache.repos for one in repo.revisions if not one.refs]
+    assert (unused, cache.warnings) == ([old.name], [])
+    assert alike.name != old.name
     cache.delete_revisions(old.name).execute()
-    assert (old.exists(), contents(new)) == (False, store.under(PREFIX))
+    assert (old.exists(), contents(alike), contents(new)) == (False, FILES, store.under(PREFIX))
     add(store, FILES)
     assert contents(update(S3)) == FILES
 
@@ -355,6 +361,22 @@ def test_a_wrong_url_is_explained(url, said):
 def test_a_refusal_names_the_permissions_and_no_secret(store, url):
     store.refusal = lambda: (403, "SignatureDoesNotMatch")
     assert "check the credentials, which need" in failure(start, url)
+
+
+@pytest.mark.parametrize(
+    ("url", "error", "said"),
+    [
+        (S3, botocore.exceptions.NoCredentialsError(), "set AWS_ACCESS_KEY_ID"),
+        (S3, botocore.exceptions.CredentialRetrievalError(provider="a", error_msg=SECRET), "CredentialRetrievalError"),
+        ("gs://models", google.auth.exceptions.DefaultCredentialsError(SECRET), "set GOOGLE_APPLICATION_CREDENTIALS"),
+        ("gs://models", google.auth.exceptions.RefreshError(TOKEN), "were not accepted"),
+    ],
+)
+def test_an_sdks_failure_to_get_credentials_is_explained(url, error, said, monkeypatch):
+    """The errors are staged, because a real search for credentials could leave this machine."""
+    for signing in "botocore.signers.RequestSigner.sign", "google.auth.credentials.AnonymousCredentials.before_request":
+        monkeypatch.setattr(signing, mock.Mock(side_effect=error))
+    assert said in failure(start, url)
 
 
 @pytest.mark.parametrize("variable", ["AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN"])

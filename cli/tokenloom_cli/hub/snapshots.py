@@ -39,7 +39,7 @@ _HUB_ERRORS = (OSError, httpx2.HTTPError, errors.HFValidationError, client.RateL
 @dataclass(frozen=True)
 class Snapshot:
     path: Path  # A folder, or a GGUF file.
-    commit: str  # Empty for a local one. For one from object storage, a hash of its files.
+    commit: str  # Empty for a local one. For one from object storage, a hash of its URL and its files.
 
 
 def resolve(

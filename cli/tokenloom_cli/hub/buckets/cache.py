@@ -63,9 +63,10 @@ class Cache:
                 self._download(store, missing, show_progress)
 
     def publish(self, objects: Mapping[str, Object], ref: str) -> Path:
-        """Makes a snapshot of fetched objects, under these names. Its commit depends only on names and contents."""
+        """Makes a snapshot of fetched objects, under these names."""
         blobs = {name: self.folder / "blobs" / self.path(one).readlink().name for name, one in objects.items()}
-        commit = _digest(sorted((name, blob.name) for name, blob in blobs.items()))[:40]
+        # `hf cache` deletes by commit alone, so two URLs with the same files must not share one.
+        commit = _digest((str(self._url), sorted((name, blob.name) for name, blob in blobs.items())))[:40]
         snapshot = self.folder / "snapshots" / commit
         for name, blob in blobs.items():
             _link(snapshot / name, blob)
@@ -95,7 +96,7 @@ class Cache:
 
     def _download(self, store: Store, objects: list[Object], show_progress: bool) -> None:
         files = [transfer.PartialFile(one, self.folder / "partial" / _identity(one)) for one in objects]
-        left = sum(len(part) for file in files for part in file.missing)
+        left = sum(file.source.size - sum(file.kept) for file in files)
         if left > (free := shutil.disk_usage(self.folder).free):
             raise StoreError(
                 f"it needs {left / 1e6:,.0f} MB more, and {self.folder.parent} has {free / 1e6:,.0f} MB free; "
