@@ -1,5 +1,6 @@
-"""What a client meets between itself and its replicas, all on loopback: a name server, a link and a faulty proxy."""
+"""Replicas, their clients and what lies between, all on loopback: a name server, a link and a faulty proxy."""
 
+import asyncio
 import contextlib
 import socket
 import socketserver
@@ -8,10 +9,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import psutil
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from servers import PATIENCE
+from servers import PATIENCE, Server
+from tokenloom import AsyncClient, Client
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 
 
@@ -114,3 +117,97 @@ class Faulty(pb_grpc.TextGenerationServicer):
     def _next_fault(self, context):
         self.calls.append(dict(context.invocation_metadata()))
         return next(self._faults, (lambda _: False, None))
+
+
+class Blocking:
+    """An AsyncClient or its stream, whose loop runs in another thread, so that one test serves both clients."""
+
+    def __init__(self, inner, loop):
+        self._inner, self._loop = inner, loop
+
+    def __getattr__(self, name):
+        async def call(*arguments, **keywords):
+            result = getattr(self._inner, name)(*arguments, **keywords)
+            return Blocking(result, self._loop) if name.endswith("stream") else await result
+
+        return lambda *a, **k: asyncio.run_coroutine_threadsafe(call(*a, **k), self._loop).result()
+
+    def cancel(self):
+        self._inner.cancel()
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        try:
+            return self.__getattr__("__anext__")()
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+
+@contextlib.contextmanager
+def connecting():
+    """Yields what makes a client of either kind, and closes them all at the end."""
+
+    async def make(*arguments, **keywords):
+        return Blocking(AsyncClient(*arguments, **keywords), loop)
+
+    def connect(kind, *arguments, **keywords):
+        if kind is Client:
+            client = Client(*arguments, **keywords)
+        else:
+            client = asyncio.run_coroutine_threadsafe(make(*arguments, **keywords), loop).result()
+        clients.callback(client.close)
+        return client
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop, contextlib.ExitStack() as clients:
+        thread = threading.Thread(target=loop.run_forever)
+        thread.start()
+        clients.callback(thread.join)
+        clients.callback(loop.call_soon_threadsafe, loop.stop)
+        yield connect
+
+
+def free_ports(host, count):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((host, 0))).getsockname()[1] for _ in range(count)]
+
+
+class Replicas:
+    """Servers with one port, as pods have. Each goes by its host's name."""
+
+    def __init__(self, model, count, *flags):
+        self._model, self._flags = model, flags
+        self.hosts = [f"127.0.0.{2 + at}" for at in range(count)]
+        self.port, self.http_port = free_ports(self.hosts[0], 2)
+        self.addresses = [f"{host}:{self.port}" for host in self.hosts]
+        self.servers = {}
+
+    def start_missing(self):
+        missing = [host for host in self.hosts if host not in self.servers]
+        for host in missing:
+            flags = ["--hostname", host, "--grpc-port", self.port, "--port", self.http_port]
+            self.servers[host] = Server(self._model, *flags, "--served-model-name", host, "--threads", 1, *self._flags)
+        for host in missing:
+            self.servers[host].__enter__()
+
+    def terminate(self, host):
+        server = self.servers.pop(host)
+        server.process.terminate()
+        try:
+            return server.process.wait(PATIENCE)
+        finally:
+            server.close()
+
+    def kill(self, host):
+        server = self.servers.pop(host)
+        launcher = psutil.Process(server.process.pid)
+        tree = [launcher, *launcher.children(recursive=True)]
+        for act in psutil.Process.suspend, psutil.Process.kill:  # None may see another die, and say goodbye.
+            for process in tree:
+                act(process)
+        server.close()
+
+    def close(self):
+        for server in self.servers.values():
+            server.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Awaitable, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import grpc
@@ -12,45 +13,72 @@ from typing_extensions import Self, Unpack
 
 from tokenloom import _channel, _errors, _inputs, _requests
 from tokenloom._inputs import InputOptions, Inputs
+from tokenloom._replicas import Replica, Replicas
 from tokenloom._requests import ChatFields, ChatOptions, Messages, Options, Prompt
-from tokenloom._retries import Attempts, Replicas
+from tokenloom._retries import Attempts
 from tokenloom._transcript import Transcript
 from tokenloom.v1 import encoding_pb2
 from tokenloom.v1 import generation_pb2 as pb
 
 
 class _Channels:
-    """One for each address."""
+    """One for each address, and for each host of a name that a call has gone to."""
 
     def __init__(self, replicas: Replicas, credentials: grpc.ChannelCredentials | None) -> None:
         self.replicas = replicas
         self.calls: weakref.WeakSet[_Call] = weakref.WeakSet()
-        self._channels = {
-            address: grpc.aio.secure_channel(address, credentials, _channel.OPTIONS)
-            if credentials
-            else grpc.aio.insecure_channel(address, _channel.OPTIONS)
-            for address in replicas.addresses
-        }
-        self.stubs = {address: _channel.Stubs(channel) for address, channel in self._channels.items()}
+        self._credentials = credentials
+        self._channels = {replica: self._connect(replica) for replica in replicas.given}
+        self._closing: set[asyncio.Future[None]] = set()
+
+    def attempt(self, method: str, request: object, attempts: Attempts) -> Any:
+        replica, keywords = attempts.start()
+        if replica not in self._channels:
+            self._channels[replica] = self._connect(replica)
+        for departed in self._channels.keys() & self.replicas.take_departed():
+            channel, _ = self._channels.pop(departed)
+            self._closing.add(closing := asyncio.ensure_future(channel.close()))
+            closing.add_done_callback(self._closing.discard)
+        _, stubs = self._channels[replica]
+        return getattr(stubs, method)(request, **keywords)
 
     async def close(self) -> None:
         self.replicas.closed = True
         for call in list(self.calls):
             call.stop()
-        for channel in self._channels.values():
+        for channel, _ in self._channels.values():
             await channel.close()
+        await asyncio.gather(*self._closing)
+
+    def _connect(self, replica: Replica) -> tuple[grpc.aio.Channel, _channel.Stubs]:
+        options = _channel.options(replica.authority)
+        if self._credentials:
+            channel = grpc.aio.secure_channel(replica.target, self._credentials, options)
+        else:
+            channel = grpc.aio.insecure_channel(replica.target, options)
+        return channel, _channel.Stubs(channel)
 
 
 class _Call:
-    """A call through all its attempts, of which `rpc` is the latest."""
+    """A call through all its attempts, of which `_rpc` is the latest."""
 
     def __init__(self, channels: _Channels, method: str, request: object, attempts: Attempts) -> None:
         self.attempts = attempts
         self._channels, self._method, self._request = channels, method, request
         self._stopped = False
         self._waiting: asyncio.Future[Any] | None = None
-        self._open()
+        self._rpc: Any = None
+        lookups, seconds = attempts.lookups()
+        if lookups:  # A stream starts when it is made, whether or not anyone reads it yet.
+            self._opening = self._waiting = asyncio.ensure_future(self._open_after(lookups, seconds))
+        else:
+            self._open()
         channels.calls.add(self)
+
+    async def rpc(self) -> Any:
+        if self._rpc is None:
+            await self.wait(self._opening)
+        return self._rpc
 
     async def wait(self, work: Awaitable[Any]) -> Any:
         """In a task of its own, so that `stop` does not look like a cancellation of the caller's task."""
@@ -72,21 +100,33 @@ class _Call:
 
     def stop(self) -> None:
         self._stopped = True
-        self.rpc.cancel()
+        self.attempts.end()
+        if self._rpc is not None:
+            self._rpc.cancel()
         if self._waiting:
             self._waiting.cancel()
 
     def _open(self) -> None:
-        address, keywords = self.attempts.start()
-        self.rpc = getattr(self._channels.stubs[address], self._method)(self._request, **keywords)
+        self._rpc = self._channels.attempt(self._method, self._request, self.attempts)
+
+    async def _open_after(self, lookups: list[Future[list[str]]], seconds: float) -> None:
+        waits = [asyncio.wrap_future(lookup) for lookup in lookups]
+        try:
+            await asyncio.wait(waits, timeout=seconds)
+        finally:
+            for one in waits:  # Or a late answer would go to a loop that may be closed.
+                one.cancel()
+        self._open()
 
 
 class AsyncStream:
     """The parts of a reply, as they come. Leaving its `async with` block cancels what is left."""
 
-    def __init__(self, channels: _Channels, request: pb.GenerateRequest, timeout: float | None) -> None:
+    def __init__(
+        self, channels: _Channels, request: pb.GenerateRequest, timeout: float | None, routing_key: str | None
+    ) -> None:
         self._transcript = Transcript(request)
-        attempts = Attempts(channels.replicas, timeout, self._transcript.accept_other_numerics)
+        attempts = Attempts(channels.replicas, request, timeout, routing_key, self._transcript.accept_other_numerics)
         self._call = _Call(channels, "GenerateStream", self._transcript.request, attempts)
         self._loop = asyncio.get_event_loop()
         self._cancelled = False
@@ -112,7 +152,7 @@ class AsyncStream:
     async def _read(self) -> pb.GenerateStreamResponse | None:
         while not self._cancelled:
             try:
-                message = await self._call.wait(self._call.rpc.read())
+                message = await self._call.wait((await self._call.rpc()).read())
             except grpc.RpcError as failure:
                 if self._transcript.complete:
                     break
@@ -121,7 +161,9 @@ class AsyncStream:
                 if not isinstance(message, pb.GenerateStreamResponse):
                     break
                 if self._transcript.add(message):
-                    self._call.attempts.progressed()
+                    self._call.attempts.progressed(message)
+                    if self._transcript.complete:
+                        self._call.attempts.end()
                     return message
         return None
 
@@ -149,34 +191,67 @@ class AsyncClient:
         self._channels = _Channels(Replicas(address, timeout, api_key, tenant, retry_for), credentials)
 
     async def generate(
-        self, prompt: Prompt = "", *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt = "",
+        *,
+        timeout: float | None = None,
+        routing_key: str | None = None,
+        **options: Unpack[Options],
     ) -> pb.GenerateResponse:
         """Continue a text or a list of token ids, or fill an `Infill`."""
-        reply: pb.GenerateResponse = await self._call("Generate", _requests.completion(prompt, options), timeout)
+        reply: pb.GenerateResponse = await self._call(
+            "Generate", _requests.completion(prompt, options), timeout, routing_key
+        )
         return reply
 
-    def stream(self, prompt: Prompt = "", *, timeout: float | None = None, **options: Unpack[Options]) -> AsyncStream:
+    def stream(
+        self,
+        prompt: Prompt = "",
+        *,
+        timeout: float | None = None,
+        routing_key: str | None = None,
+        **options: Unpack[Options],
+    ) -> AsyncStream:
         """As `generate`, part by part."""
-        return AsyncStream(self._channels, _requests.completion(prompt, options), timeout)
+        return AsyncStream(self._channels, _requests.completion(prompt, options), timeout, routing_key)
 
     async def chat(
-        self, messages: Messages, *, timeout: float | None = None, **options: Unpack[ChatOptions]
+        self,
+        messages: Messages,
+        *,
+        timeout: float | None = None,
+        routing_key: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> pb.GenerateResponse:
         """Reply to a conversation. A message is a `ChatMessage`, or a dict of its fields."""
-        reply: pb.GenerateResponse = await self._call("Generate", _requests.chat(messages, options), timeout)
+        reply: pb.GenerateResponse = await self._call(
+            "Generate", _requests.chat(messages, options), timeout, routing_key
+        )
         return reply
 
     def chat_stream(
-        self, messages: Messages, *, timeout: float | None = None, **options: Unpack[ChatOptions]
+        self,
+        messages: Messages,
+        *,
+        timeout: float | None = None,
+        routing_key: str | None = None,
+        **options: Unpack[ChatOptions],
     ) -> AsyncStream:
         """As `chat`, part by part."""
-        return AsyncStream(self._channels, _requests.chat(messages, options), timeout)
+        return AsyncStream(self._channels, _requests.chat(messages, options), timeout, routing_key)
 
     async def generate_batch(
-        self, prompts: Sequence[Prompt], *, timeout: float | None = None, **options: Unpack[Options]
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        timeout: float | None = None,
+        routing_key: str | None = None,
+        **options: Unpack[Options],
     ) -> list[pb.GenerateResponse]:
         """Continue several prompts side by side. If one is refused or fails, the whole call does."""
-        return list((await self._call("GenerateBatch", _requests.batch(prompts, options), timeout)).responses)
+        return list(
+            (await self._call("GenerateBatch", _requests.batch(prompts, options), timeout, routing_key)).responses
+        )
 
     async def embed(
         self,
@@ -249,13 +324,14 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _call(self, method: str, request: object, timeout: float | None) -> Any:
-        call = _Call(self._channels, method, request, Attempts(self._channels.replicas, timeout))
+    async def _call(self, method: str, request: object, timeout: float | None, routing_key: str | None = None) -> Any:
+        call = _Call(self._channels, method, request, Attempts(self._channels.replicas, request, timeout, routing_key))
         while True:
             try:
-                reply = await call.wait(call.rpc)
+                reply = await call.wait(await call.rpc())
             except grpc.RpcError as failure:
                 await call.retry(failure)
             else:
-                call.attempts.progressed()
+                call.attempts.progressed(reply)
+                call.attempts.end()
                 return reply

@@ -9,7 +9,8 @@ from tokenloom.v1.generation_pb2_grpc import TextGenerationStub
 
 ADDRESS = "127.0.0.1:50051"
 CONNECT_SECONDS = 5
-OPTIONS = (
+ROUTING_HEADER = "x-routing-key"
+_OPTIONS: tuple[tuple[str, int | str], ...] = (
     ("grpc.max_receive_message_length", -1),  # A long reply with alternatives is over gRPC's default of 4 MiB.
     ("grpc.lb_policy_name", "round_robin"),  # By default, only one of a name's addresses is used.
     # A name is resolved again whenever a connection ends, which the server sees to with --max-connection-age.
@@ -25,6 +26,20 @@ OPTIONS = (
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 )
+
+
+def options(authority: str | None) -> list[tuple[str, int | str]]:
+    """`authority` is the DNS name, for a channel to one of its hosts."""
+    if authority is None:
+        return list(_OPTIONS)
+    own: dict[str, int | str] = {
+        "grpc.default_authority": authority,  # The certificate must be for the name, not for the IP address.
+        "grpc.enable_http_proxy": 0,  # The name is exempt from any proxy, though its IP addresses may not be.
+        "grpc.lb_policy_name": "pick_first",  # Once the host has gone, it reconnects only if a call needs it.
+        # A host that has just left the name may not answer at all. A slow one is still reached through the name.
+        "grpc.min_reconnect_backoff_ms": 1000,
+    }
+    return list((dict(_OPTIONS) | own).items())
 
 
 def addresses(given: str | Sequence[str]) -> list[str]:

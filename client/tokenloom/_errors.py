@@ -78,6 +78,13 @@ def is_an_answer(failure: Any) -> bool:
     return bool(_status(failure))
 
 
+def is_lost(failure: Any) -> bool:
+    """Whether the replica has gone or is going. A caller's own cancellation never comes here."""
+    if failure.code() == grpc.StatusCode.INTERNAL:  # A proxy resets the stream when the replica behind it dies.
+        return not is_an_answer(failure) and "RST_STREAM" in (failure.details() or "")
+    return failure.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+
 def cancelled() -> TokenloomError:
     error = TokenloomError("the call was cancelled, or its client is closed")
     error.code = grpc.StatusCode.CANCELLED

@@ -1,19 +1,16 @@
 """The Python client, when replicas fail, die, restart and appear."""
 
-import asyncio
 import contextlib
 import itertools
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-import psutil
 import pytest
 
 import tokenloom
-from replicas import Faulty, fault, name_server, stalling_link
-from servers import PATIENCE, SMOL, Server, bits, chat, eventually, extended, stream_bits
+from replicas import Faulty, Replicas, connecting, fault, name_server, stalling_link
+from servers import PATIENCE, SMOL, bits, chat, eventually, extended, stream_bits
 from tokenloom import AsyncClient, Client
 from tokenloom.v1 import generation_pb2 as pb
 
@@ -23,50 +20,9 @@ LONG = {"max_new_tokens": 150, "ignore_eos": True}
 FOR_EVER = 10 * PATIENCE
 
 
-class Blocking:
-    """An AsyncClient or its stream, whose loop runs in another thread, so that one test serves both clients."""
-
-    def __init__(self, inner, loop):
-        self._inner, self._loop = inner, loop
-
-    def __getattr__(self, name):
-        async def call(*arguments, **keywords):
-            result = getattr(self._inner, name)(*arguments, **keywords)
-            return Blocking(result, self._loop) if name.endswith("stream") else await result
-
-        return lambda *a, **k: asyncio.run_coroutine_threadsafe(call(*a, **k), self._loop).result()
-
-    def cancel(self):
-        self._inner.cancel()
-
-    def __iter__(self):
-        return self
-
-    def __next__(self):
-        try:
-            return self.__getattr__("__anext__")()
-        except StopAsyncIteration:
-            raise StopIteration from None
-
-
 @pytest.fixture
 def connect_as():
-    async def make(*arguments, **keywords):
-        return Blocking(AsyncClient(*arguments, **keywords), loop)
-
-    def connect(kind, *arguments, **keywords):
-        if kind is Client:
-            client = Client(*arguments, **keywords)
-        else:
-            client = asyncio.run_coroutine_threadsafe(make(*arguments, **keywords), loop).result()
-        clients.callback(client.close)
-        return client
-
-    with contextlib.closing(asyncio.new_event_loop()) as loop, contextlib.ExitStack() as clients:
-        thread = threading.Thread(target=loop.run_forever)
-        thread.start()
-        clients.callback(thread.join)
-        clients.callback(loop.call_soon_threadsafe, loop.stop)
+    with connecting() as connect:
         yield connect
 
 
@@ -216,50 +172,11 @@ def test_a_replica_that_falls_silent_is_left(connect, tiny):
         assert list(map(stream_bits, streams)) == [stream_bits(tiny.stream("a", **LONG))] * 2
 
 
-class Replicas:
-    """Two servers with one port, as pods have. Each goes by its host's name."""
-
-    HOSTS = ("127.0.0.2", "127.0.0.3")
-
-    def __init__(self, model):
-        self._model = model
-        with socket.create_server((self.HOSTS[0], 0)) as probe:
-            self.port = probe.getsockname()[1]
-        self.addresses = [f"{host}:{self.port}" for host in self.HOSTS]
-        self.servers = {}
-
-    def start_missing(self):
-        missing = [host for host in self.HOSTS if host not in self.servers]
-        for host in missing:
-            flags = ["--hostname", host, "--grpc-port", self.port, "--served-model-name", host]
-            self.servers[host] = Server(self._model, *flags, "--max-connection-age", 1, "--threads", 1)
-        for host in missing:
-            self.servers[host].__enter__()
-
-    def terminate(self, host):
-        server = self.servers.pop(host)
-        server.process.terminate()
-        try:
-            return server.process.wait(PATIENCE)
-        finally:
-            server.close()
-
-    def kill(self, host):
-        server = self.servers.pop(host)
-        launcher = psutil.Process(server.process.pid)
-        tree = [launcher, *launcher.children(recursive=True)]
-        for act in psutil.Process.suspend, psutil.Process.kill:  # None may see another die, and say goodbye.
-            for process in tree:
-                act(process)
-        server.close()
-
-
 @pytest.fixture(scope="module", params=["tiny", extended(SMOL)])
 def pair(request, tiny_folder):
-    replicas = Replicas(tiny_folder if request.param == "tiny" else request.param)
+    replicas = Replicas(tiny_folder if request.param == "tiny" else request.param, 2, "--max-connection-age", 1)
     yield replicas
-    for server in replicas.servers.values():
-        server.close()
+    replicas.close()
 
 
 @pytest.fixture
@@ -269,7 +186,7 @@ def replicas(pair):
 
 
 def test_a_replica_that_joins_a_name_gets_traffic_from_a_long_lived_client(replicas, connect_as):
-    old, new = replicas.HOSTS
+    old, new = replicas.hosts
     hosts = [old]
     with name_server(hosts) as dns:
         clients = [connect_as(kind, f"dns://{dns}/replicas.test:{replicas.port}") for kind in (Client, AsyncClient)]
@@ -284,7 +201,7 @@ def test_a_replica_that_joins_a_name_gets_traffic_from_a_long_lived_client(repli
 
 def test_no_request_fails_while_both_replicas_restart_in_turn(replicas, connect_as):
     fields = {"seed": 1, **SAMPLED}
-    first = replicas.servers[replicas.HOSTS[0]]
+    first = replicas.servers[replicas.hosts[0]]
     calm = bits(first.generate("a", **fields)), stream_bits(first.stream("a", **fields))
     long = stream_bits(first.stream("a", **LONG))
     done = threading.Event()
@@ -300,7 +217,7 @@ def test_no_request_fails_while_both_replicas_restart_in_turn(replicas, connect_
     with ThreadPoolExecutor() as pool:
         loads = [pool.submit(load, client) for client in clients]
         try:
-            for host in replicas.HOSTS:
+            for host in replicas.hosts:
                 streams = [client.stream("a", **LONG) for client in clients for _ in range(2)]
                 assert replicas.terminate(host) == 0
                 assert list(map(stream_bits, streams)) == [long] * 4
@@ -313,7 +230,7 @@ def test_no_request_fails_while_both_replicas_restart_in_turn(replicas, connect_
 
 
 def test_streams_finish_on_the_other_replica_when_one_is_killed(replicas, connect_as):
-    victim = replicas.HOSTS[0]
+    victim = replicas.hosts[0]
     calm = connect_as(Client, replicas.addresses[1])
     words = {"regex": "[a-z ]{900}", "temperature": 1, "seed": 3, **LONG}
     text = calm.generate("a", **words).text
