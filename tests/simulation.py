@@ -73,6 +73,7 @@ class Simulation:
         self.sequences, self.open, self.steps, self.calls = [], {}, [], {}
         self.crashed, self._kinds, self.most_held = False, set(), 0
         self._in_flight, self._waiting = [], None
+        self.after_step = lambda: None  # A further check.
 
     def add(self, prompt, max_new_tokens, **fields):
         call = _Call(self, Request(prompt, max_new_tokens, **fields))
@@ -119,6 +120,7 @@ class Simulation:
         pool = self.scheduler.pool
         assert all(one.free + one.cached + one.held == one.size for one in (pool, self.scheduler.states))
         assert pool.held == len({block for sequence in self.open.values() for block in sequence.tables.held})
+        self.after_step()
 
     @types.coroutine
     def receive(self):
@@ -219,7 +221,7 @@ def check_output(sequence, delivered, finish, groups):
 
 
 _LONGEST_PROMPT, _LONGEST_REPLY = 64, 32
-_ADAPTERS = None, *(LoadedAdapter(id, Adapter("", f"digest {id}")) for id in (1, 2))
+_ADAPTERS = None, *(LoadedAdapter(id, Adapter(f"adapter {id}", f"digest {id}")) for id in (1, 2))
 _SPECULATIONS = None, Speculation(3), Speculation(20), Speculation(3, cheap_rows=3), Speculation(5, "draft", 0.1, 70)
 
 
@@ -227,7 +229,7 @@ class _Images(ImageSetup):
     cached_tokens = 25  # So few that tiles are forgotten.
 
 
-def history(seed):
+def history(seed, prepare=lambda simulation: None):
     """A random server, and random arrivals, cancellations and crashes. Each output must be the undisturbed one."""
     rng = random.Random(seed)
     paged, budget = rng.random() < 0.85, rng.choice([rng.randint(1, 8), *(rng.randint(1, 80) for _ in range(3))])
@@ -257,6 +259,7 @@ def history(seed):
         else 0,
         images=images,
     )
+    prepare(simulation)
     alike = rng.random() < 0.5
     for move in rng.choices(
         ["add", "run", "cancel", "cancel in mid-step", "crash"], [4, 4, 1, 1, 1], k=rng.randint(5, 30)

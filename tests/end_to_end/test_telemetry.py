@@ -7,13 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
+from prometheus_client.parser import text_string_to_metric_families
 
 import kserve
+from cache_subscriber import Subscriber
 from servers import PATIENCE, Server, eventually, refusal, request
 from tokenloom_router import errors
 from tokenloom_router.admission.caller import Caller
 from tokenloom_router.api.grpc import errors as grpc_errors
 from tokenloom_router.api.tgi.routes import PROTOCOL
+from tokenloom_router.scheduler.scheduler import Scheduler
+from tokenloom_router.telemetry.metrics import Metrics
 from tokenloom_router.telemetry.traces import Traces
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -31,13 +36,15 @@ class Collector(trace_service_pb2_grpc.TraceServiceServicer):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_folder):
+def server(tiny_folder, tmp_path_factory):
     collector, listener = Collector(), grpc.server(ThreadPoolExecutor(1))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(collector, listener)
     endpoint = f"http://127.0.0.1:{listener.add_insecure_port('127.0.0.1:0')}"
     listener.start()
     env = {"OTEL_BSP_SCHEDULE_DELAY": "50", "OTEL_SERVICE_NAME": "overridden"}
+    (template := tmp_path_factory.mktemp("telemetry") / "chat.jinja").write_text("{{ messages[0].content }}")
     flags = "--otlp-endpoint", endpoint, "--otlp-service-name", "ours", "--prometheus-port", 0
+    flags += "--served-model-name", "tiny,alias", "--chat-template", template, "--kv-events-endpoint", "tcp://*:0"
     with Server(tiny_folder, *flags, "--speculate", 0, env=env) as server:
         server.collector, server.endpoint = collector, endpoint
         yield server
@@ -62,16 +69,64 @@ def test_metrics_count_what_was_served(server):
         "tgi_request_mean_time_per_token_duration_count": 2,
         "vllm:prompt_tokens_total": 80,
         "vllm:prefix_cache_hits_total": 32,
+        "vllm:request_prefill_kv_computed_tokens_sum": 48,
+        "vllm:request_prefill_time_seconds_count": 2,
         "vllm:generation_tokens_total": 20,
         "vllm:time_to_first_token_seconds_count": 2,
+        "vllm:time_per_output_token_seconds_count": 16,
+        "vllm:time_per_output_token_seconds_bucket +Inf": 16,
+        "vllm:inter_token_latency_seconds_count": 16,
+        "vllm:request_success_total length": 4,
+        "vllm:request_success_total stop": 0,
         "tokenloom_requests_total invalid": 2,
         f"tokenloom_tenant_tokens_total generated {odd}": 20,
         f"tokenloom_tenant_tokens_total prompt {odd}": 80,
     }
     after = server.metrics()
     assert {name: after[name] - before.get(name, 0) for name in expected} == expected
+    gaps, whole = (
+        after[name] - before[name]
+        for name in ("vllm:time_per_output_token_seconds_sum", "vllm:request_inference_time_seconds_sum")
+    )
+    assert 0 < gaps < 2 * whole  # Each request has two choices.
     for claim in {}, {"x-tenant-id": odd}:
         assert "tenant=" not in server.http.get("/metrics", headers=claim).text
+
+
+def test_choices_are_counted_by_how_they_end(server):
+    before = server.metrics()
+    server.generate("a", n=3, stop_token_ids=[9], logit_bias={9: 100})
+    (rank,) = server.ranks
+    rank.suspend()
+    try:
+        stream = server.stream("a", n=2)
+        eventually(lambda: (seen := server.metrics())["tgi_queue_size"] + seen["tgi_batch_current_size"] == 2)
+        stream.cancel()
+        eventually(lambda: server.metrics()["vllm:request_success_total abort"] == 2)
+    finally:
+        rank.resume()
+    assert server.metrics()["vllm:request_success_total stop"] - before["vllm:request_success_total stop"] == 3
+
+
+def test_counters_go_on_when_the_scheduler_is_replaced():
+    metrics, old, new = Metrics(bool, bool, int), Scheduler(8, 8, 8), Scheduler(8, 8, 8)
+    seen = []
+    for scheduler in old, new, old:  # As after a load that has failed.
+        metrics.watch("model", scheduler, int)
+        scheduler.preemptions += 2
+        metrics.count_step(1, 1)
+        families = text_string_to_metric_families(metrics.render([]).decode())
+        values = {one.name: one.value for family in families for one in family.samples}
+        seen.append((values["vllm:num_preemptions_total"], values["tgi_batch_next_size_count"]))
+    assert seen == [(2, 1), (4, 2), (6, 3)]
+
+
+def test_cache_events_count_the_pools_blocks_and_by_default_have_no_tokens(server):
+    server.generate([6] * 40, max_new_tokens=1)
+    with Subscriber(server.log("Publishing cache events")["kv_events_endpoint"]) as index:
+        index.until(lambda: len(index.paths) == server.metrics()["tokenloom_kv_blocks cached"] >= 2)
+    assert (set(index.paths.values()), index.topic) == ({("tiny", "")}, f"kv@{server.url[7:]}@tiny")
+    assert server.log("The cache events have no token ids")["level"] == "WARNING"
 
 
 def test_gauges_show_the_queue_and_the_pool(server):
@@ -109,13 +164,67 @@ def test_a_request_has_one_log_line_and_continues_its_callers_trace(server, rout
     def spans():
         return {span.name: span for span in server.collector.spans if span.trace_id.hex() == trace}
 
-    eventually(lambda: spans().keys() == {route, "queue", "prefill", "decode"})
-    whole, *phases = (spans()[name] for name in (route, "queue", "prefill", "decode"))
+    names = "text_completion tiny", "queue", "prefill", "decode"
+    eventually(lambda: spans().keys() == set(names))
+    whole, *phases = (spans()[name] for name in names)
+    assert attributes(whole)["tokenloom.route"] == route
     assert (whole.parent_span_id.hex(), {span.parent_span_id for span in phases}) == (PARENT, {whole.span_id})
     moments = [moment for span in phases for moment in (span.start_time_unix_nano, span.end_time_unix_nano)]
     moments = [whole.start_time_unix_nano, *moments, whole.end_time_unix_nano]
     assert moments == sorted(moments)
     assert "ours" in server.collector.services
+
+
+def attributes(span):
+    def plain(value):
+        found = getattr(value, value.WhichOneof("value"))
+        return list(map(plain, found.values)) if value.HasField("array_value") else found
+
+    return {one.key: plain(one.value) for one in span.attributes}
+
+
+def span_of(server, id):
+    return eventually(lambda: [one for one in server.collector.spans if id in attributes(one).values()])[0]
+
+
+def test_a_span_follows_the_gen_ai_conventions_and_holds_no_text(server):
+    body = {"model": "alias", "messages": [{"role": "user", "content": "private " * 20}], "stop": "private"}
+    body |= {"n": 2, "seed": -1, "temperature": 0.5, "top_k": 3, "max_tokens": 2, "ignore_eos": True}
+    server.http.post("/v1/chat/completions", json=body)
+    usage = server.http.post("/v1/chat/completions", json=body).json()["usage"]
+    id = server.http.post("/v1/chat/completions", json=body | {"stream": True}).headers["x-request-id"]
+    span = span_of(server, id)
+    found = {name: value for name, value in attributes(span).items() if not name.startswith("tokenloom.")}
+    assert (span.name, b"private" in span.SerializeToString()) == ("chat alias", False)
+    assert found.keys() <= {value for value in vars(gen_ai_attributes).values() if isinstance(value, str)}
+    assert 0 < found.pop("gen_ai.response.time_to_first_chunk") < PATIENCE
+    assert {name.removeprefix("gen_ai."): value for name, value in found.items()} == {
+        "operation.name": "chat",
+        "provider.name": "tokenloom",
+        "request.model": "alias",
+        "request.stream": True,
+        "request.choice.count": 2,
+        "request.seed": -1,
+        "request.max_tokens": 2,
+        "request.temperature": 0.5,
+        "request.top_k": 3,
+        "request.top_p": 1,
+        "request.frequency_penalty": 0,
+        "request.presence_penalty": 0,
+        "response.id": id,
+        "response.model": "tiny",
+        "response.finish_reasons": ["length", "length"],
+        "usage.input_tokens": usage["prompt_tokens"],
+        "usage.cache_read.input_tokens": usage["prompt_tokens_details"]["cached_tokens"],
+        "usage.output_tokens": 4,
+    }
+
+
+def test_the_span_of_a_refusal_has_its_kind_and_no_name_that_the_caller_made_up(server):
+    for body, name in ({"top_p": 2}, "text_completion tiny"), ({"model": "made up"}, "/v1/completions"):
+        span = span_of(server, server.complete(prompt="a", **body).headers["x-request-id"])
+        assert (span.name, attributes(span)["error.type"]) == (name, "invalid")
+        assert b"made up" not in span.SerializeToString()
 
 
 @pytest.mark.parametrize("header", ["x-request-id", "x-tenant-id"])

@@ -13,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 
 from tokenloom_common import logs
 from tokenloom_common.cache import BLOCK_TOKENS
+from tokenloom_router.output.choice import Finish
 from tokenloom_router.output.generation import Generation
 from tokenloom_router.scheduler.scheduler import Scheduler
 
@@ -37,6 +38,8 @@ _HISTOGRAMS: dict[str, tuple[str, Sequence[float], str, str]] = {
         "request_time_per_output_token_seconds",
     ),
     "first token": ("Seconds from arrival to the first token.", _SECONDS, "", "time_to_first_token_seconds"),
+    "prefill": ("Seconds from the queue's end to the first token.", _SECONDS, "", "request_prefill_time_seconds"),
+    "computed": ("A request's prompt tokens that were not cached.", _SIZES, "", "request_prefill_kv_computed_tokens"),
     "prompt": ("A request's prompt tokens.", _SIZES, "tgi_request_input_length", "request_prompt_tokens"),
     "generated": ("A request's new tokens.", _SIZES, "tgi_request_generated_tokens", "request_generation_tokens"),
     "step size": ("Sequences in a step.", _SIZES, "tgi_batch_next_size", ""),
@@ -97,9 +100,16 @@ class Metrics:
 
     def count_call(self, outcome: str, generations: list[Generation], seconds: float) -> None:
         self._outcomes[outcome] += 1
+        for one in generations:
+            self._finishes.update("length" if finish is Finish.LENGTH else "stop" for finish in one.finishes.values())
+            if outcome == "cancelled":
+                self._finishes["abort"] += len(one.outputs) - len(one.finishes)
         for one in generations if outcome == "ok" else ():
             self._observe({"duration": seconds, "queue": one.queue_seconds, "inference": one.generation_seconds})
             self._observe({"prompt": len(one.request.input), "generated": one.new_tokens})
+            if one.started_at and one.answered_at:
+                computed = len(one.request.input) - one.cached_tokens
+                self._observe({"prefill": one.answered_at - one.started_at, "computed": computed})
             if one.answered_at and (gaps := one.new_tokens / one.request.n - 1) > 0:
                 self._observe({"per token": (one.updated_at - one.answered_at) / gaps})
 

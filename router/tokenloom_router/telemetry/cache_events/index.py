@@ -2,8 +2,9 @@
 
 import secrets
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice, repeat
 from typing import Any, NamedTuple
 
 from tokenloom_common.cache import BLOCK_TOKENS
@@ -36,6 +37,9 @@ class _Block:
     children: int = 0
 
 
+_Change = tuple[bool, _Block]  # True if it is stored, and False if it is removed.
+
+
 class CacheIndex:
     """A `CacheObserver`. It differs from the pool in two ways, which both follow from how llm-d reads events.
 
@@ -52,8 +56,8 @@ class CacheIndex:
         self.model = ""
         self._blocks: dict[int, _Block] = {}  # By hash, each after its parent.
         self._by_key: dict[bytes, _Block] = {}  # By the pool's keys.
-        # Each entry says whether its block is stored or removed. None: subscribers need the whole index.
-        self._backlog: deque[tuple[bool, _Block]] | None = None
+        self._whole: Iterator[_Change] | None = None  # The rest of the whole index, while that is being sent.
+        self._backlog: deque[_Change] | None = None  # The changes since. None: subscribers need the whole index.
 
     def stored(self, sequence: Sequence, block: int) -> None:
         start, parent = block, None
@@ -87,23 +91,27 @@ class CacheIndex:
 
     def start_over(self) -> None:
         """The next events clear the subscribers' index, and fill it again."""
-        self._backlog = None
+        self._whole = self._backlog = None
         self._on_change()
 
     @property
     def all_taken(self) -> bool:
-        return self._backlog is not None and not self._backlog
+        return self._backlog is not None and not (self._backlog or self._whole)
 
     def take_events(self, most: int) -> list[Event]:
         """The oldest that were not taken yet, for up to `most` blocks."""
         events: list[Event] = []
         if self._backlog is None:
-            self._backlog = deque((True, block) for block in self._blocks.values())
-            self._backlog.extend((False, block) for block in self._blocks.values() if not block.copies)
+            blocks = list(self._blocks.values())
+            evicted = [block for block in blocks if not block.copies]
+            self._whole, self._backlog = chain(zip(repeat(True), blocks), zip(repeat(False), evicted)), deque()
             events.append(["AllBlocksCleared"])
+        changes = list(islice(self._whole or (), most))
+        if len(changes) < most:
+            self._whole = None
+            changes += [self._backlog.popleft() for _ in range(min(most - len(changes), len(self._backlog)))]
         runs: list[tuple[bool, list[_Block]]] = []
-        for _ in range(min(most, len(self._backlog))):
-            stored, block = self._backlog.popleft()
+        for stored, block in changes:
             if runs and runs[-1][0] == stored and (not stored or runs[-1][1][-1] is block.parent):
                 runs[-1][1].append(block)
             else:
@@ -132,9 +140,8 @@ class CacheIndex:
         if self._backlog is None or not blocks:
             return
         self._backlog.extend((stored, block) for block in blocks)
-        # Sending the whole index takes at most two entries for each block, so it always fits, with room to catch up.
-        if len(self._backlog) > _LEAST_BACKLOG + 4 * len(self._blocks):
-            self._backlog = None
+        if len(self._backlog) > _LEAST_BACKLOG + 2 * len(self._blocks):  # The whole index is then less to send.
+            self._whole = self._backlog = None
         self._on_change()
 
 
@@ -142,8 +149,8 @@ def _stored(blocks: list[_Block]) -> Event:
     parent, prompt = blocks[0].parent, blocks[0].prompt
     hashes, ids = [block.hash for block in blocks], [id for block in blocks for id in unpacked(block.shown_ids)]
     extra_keys = [[prompt.shown_salt], *[None] * (len(blocks) - 1)] if prompt.shown_salt and not parent else None
-    chain = hashes, parent and parent.hash, ids, BLOCK_TOKENS
-    return ["BlockStored", *chain, prompt.adapter_id, _MEDIUM, prompt.adapter_name, extra_keys]
+    contents = hashes, parent and parent.hash, ids, BLOCK_TOKENS
+    return ["BlockStored", *contents, prompt.adapter_id, _MEDIUM, prompt.adapter_name, extra_keys]
 
 
 def _removed(blocks: list[_Block]) -> Event:
