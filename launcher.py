@@ -46,9 +46,8 @@ def _print_version(asked: bool) -> None:
 
 
 Version = Annotated[bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")]
-ModelArgument = Annotated[
-    str, typer.Argument(envvar="MODEL_ID", metavar="MODEL", help="A Hub id, a folder, a GGUF file, or REPO:QUANT.")
-]
+_MODEL_HELP = "A Hub id, a folder, a GGUF file, REPO:QUANT, or an s3:// or gs:// URL."
+ModelArgument = Annotated[str, typer.Argument(envvar="MODEL_ID", metavar="MODEL", help=_MODEL_HELP)]
 Config = Annotated[
     Path | None,
     typer.Option(
@@ -70,9 +69,7 @@ def _before_any_command(version: Version = False) -> None:
 @options.with_settings(FLAGS, tgi=True)
 def serve(
     context: typer.Context,
-    model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="A Hub id, a folder, a GGUF file, or REPO:QUANT.")
-    ] = None,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", help=_MODEL_HELP)] = None,
     config: Config = None,
     version: Version = False,
     **flags: Any,

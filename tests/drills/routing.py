@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 import random
 import re
 import shutil
@@ -23,7 +24,8 @@ WORDS = ["river", "stone", "market", "winter", "engine", "garden", "letter", "mu
 PAGE = Path(__file__).parents[2] / "docs/routing.md"
 # Of these only an even load is asked: a control with no routing, and one key for all, which must spill over.
 UNCACHED = ["scattered", "one-key", "haproxy-one-key"]
-WAYS = ["addresses", "name", "new-clients", "haproxy-grpc", "haproxy-http", *UNCACHED]
+PROXIED = ["haproxy-grpc", "haproxy-http", "haproxy-events"]
+WAYS = ["addresses", "name", "new-clients", *PROXIED, *UNCACHED]
 
 
 def prose(seed, words):
@@ -56,6 +58,28 @@ class Caller:
         reply = http.post("/v1/chat/completions", json=body, headers={"x-routing-key": conversation})
         reply = reply.raise_for_status().json()
         return reply["choices"][0]["message"]["content"], reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    def events(self, http, messages, conversation, **fields):
+        body = {"messages": messages, "max_tokens": 16, "stream": True, "stream_options": {"include_usage": True}}
+        headers, chunks = {"x-routing-key": conversation}, []
+        for _ in range(3):
+            with (
+                contextlib.suppress(httpx2.TransportError),
+                http.stream("POST", "/v1/chat/completions", json=body | fields, headers=headers) as response,
+            ):
+                event = {}
+                for line in response.raise_for_status().iter_lines():
+                    if line:
+                        name, _, event[name] = line.partition(": ")
+                    elif event.get("data") == "[DONE]":
+                        deltas = [choice["delta"] for chunk in chunks for choice in chunk["choices"]]
+                        text = "".join(delta.get("content") or "" for delta in deltas)
+                        return text, chunks[-1]["usage"]["prompt_tokens_details"]["cached_tokens"]
+                    elif "data" in event:
+                        chunks.append(json.loads(event.pop("data")))
+                        headers["Last-Event-ID"] = event["id"]
+            self.resumed += chunks[-1:]
+        raise AssertionError("the stream broke three times")
 
 
 def converse(call, target, system, at_once, halfway=None):
@@ -120,8 +144,8 @@ def route(way, replicas, dns, caller):
         if way.startswith("haproxy"):
             name, http = stack.enter_context(haproxy(replicas, dns))
         client = stack.enter_context(Client(replicas.addresses if way == "addresses" else name))
-        if way == "haproxy-http":
-            yield caller.http, http
+        if way in ("haproxy-http", "haproxy-events"):
+            yield caller.http if way == "haproxy-http" else caller.events, http
         elif way == "new-clients":
             yield caller.new_client, name
         elif way.endswith("one-key"):
@@ -138,7 +162,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--ways", nargs="*", choices=WAYS, default=WAYS)
-    parser.add_argument("--kills", nargs="*", choices=WAYS, default=["name", "haproxy-grpc", "haproxy-http"])
+    parser.add_argument("--kills", nargs="*", choices=WAYS, default=["name", *PROXIED])
     parser.add_argument("--at-once", type=int, default=CONVERSATIONS, help="how many conversations run together")
     parser.add_argument("--system-words", type=int, default=0, help="the length of a system prompt that all share")
     options, missed = parser.parse_args(), []

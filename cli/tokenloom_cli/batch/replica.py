@@ -93,8 +93,8 @@ class Replica:
                 method, self.url + path, data=data, headers=headers, timeout=timeout, allow_redirects=False
             ) as response:
                 status, body = response.status, await response.read()
-        except aiohttp.ClientSSLError as error:
-            raise FatalError(f"TLS with {self.url} failed (see --url and --tls-ca): {one_line(error)}") from None
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise FatalError(f"{self.url} is not trusted (see --tls-ca): {error.certificate_error}") from None
         except TimeoutError:
             raise UnavailableError(f"no answer in {seconds:g} s") from None
         except aiohttp.ClientError as error:

@@ -17,7 +17,7 @@
   "topologySpreadConstraints" "initContainers" "containers" "volumes"
 -}}
 
-{{- if not $values.model.id -}}
+{{- if not ($values.model).id -}}
   model.id is required
 {{- else if not $values.image.repository -}}
   image.repository is required

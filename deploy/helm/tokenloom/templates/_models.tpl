@@ -16,9 +16,9 @@ The release's models, as a JSON list. Every other template runs once for each, a
 {{- include "tokenloom.overlay" (list $top (omit .Values "models" "extraObjects" "global")) -}}
 
 {{- $models := list -}}
-{{- if or .Values.model.id (not .Values.models) -}}
+{{- if or (.Values.model).id (not .Values.models) -}}
   {{- $models = list (dict "Values" $top "name" $name "app" $app "where" "") -}}
-{{- else if .Values.model.revision -}}
+{{- else if (.Values.model).revision -}}
   {{- fail "model.revision needs model.id; each entry of models has a model.revision of its own" -}}
 {{- end -}}
 {{- range $key, $own := .Values.models -}}
