@@ -8,7 +8,7 @@ BUF := npx --yes @bufbuild/buf@1.66.0
 # Without cached bytecode, each of the tests' servers would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve test test-all kernel-check gpu-wheels gpu-check bench feed chaos simulate overload soak templates schemas lint stubs check-proto proto-baseline check-install check-arm check-deploy
+.PHONY: install serve test test-all kernel-check gpu-wheels gpu-check bench feed chaos simulate overload soak templates schemas cluster routing batch object_storage lint stubs check-proto proto-baseline check-install check-arm check-deploy
 
 install: .venv/.installed
 
@@ -57,7 +57,7 @@ gpu-check:
 	cd tests && $(if $(findstring /,$(PYTHON)),$(abspath $(PYTHON)),$(PYTHON)) -m drills.gpu_check $(ARGS)
 
 # Long checks. Run those that measure time with nothing else on the machine.
-bench feed chaos simulate overload soak templates schemas: install
+bench feed chaos simulate overload soak templates schemas cluster routing batch object_storage: install
 	cd tests && ../$(BIN)/python -m drills.$@ $(ARGS)
 
 lint: install

@@ -340,8 +340,12 @@ nb::list supported_paths() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512vl") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) paths.append("avx512_bf16");
+  const bool bf16 = avx512 && __builtin_cpu_supports("avx512bf16");
+  // On Intel's cores, vdpbf16ps has half the peak rate of the multiply-adds that it replaces.
+  const bool bf16_is_slower = __builtin_cpu_is("intel");
+  if (bf16 && !bf16_is_slower) paths.append("avx512_bf16");
   if (avx512) paths.append("avx512");
+  if (bf16 && bf16_is_slower) paths.append("avx512_bf16");
   if (avx2) paths.append("avx2");
 #endif
   paths.append("portable");

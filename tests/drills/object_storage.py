@@ -1,10 +1,9 @@
 """Real weights from a real S3 server on loopback, through cut connections, kills, a change and an outage.
 
-    python -m drills.object_storage seaweedfs|rclone
-
 The server's program, `weed` or `rclone`, must be on the PATH. conda-forge has both.
 """
 
+import argparse
 import contextlib
 import filecmp
 import json
@@ -13,7 +12,6 @@ import socket
 import socketserver
 import struct
 import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -216,4 +214,6 @@ def main(kind):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("server", choices=["seaweedfs", "rclone"])
+    main(parser.parse_args().server)
