@@ -81,6 +81,7 @@ class Embedded(Calls):
             self._store = AdapterStore(plan.settings, plan.model, plan.size)
             adapters = tuple(self._store.at_start(*entry) for entry in plan.settings.lora_adapters)
             deployment = plan.deployment(WeightFiles(plan.files, 1).digests(), adapters)
+            self._name, self._plans = deployment.model_id, {deployment.fingerprint: plan}
             self._load()
             stack.callback(self._unload)
             stack.callback(self._start_router())
@@ -104,11 +105,20 @@ class Embedded(Calls):
     def send(self, message):
         """The router's link calls this and `receive`, as it would its launcher's."""
         match message:
+            case wire.Order(settle=True):
+                pass
+            case wire.Order() if message.HasField("prepare"):
+                plan = plan_of(replace(self.plan.settings, model_id=message.prepare.weights.source))
+                found = replace(plan.deployment(WeightFiles(plan.files, 1).digests(), ()), model_id=self._name)
+                self._plans[found.fingerprint] = plan
+                prepared = wire.Prepared(id=message.prepare.id, fingerprint=found.fingerprint)
+                self._to_router.put(found)
+                self._to_router.put(wire.Report(prepared=prepared))
             case wire.Order(start=0):
                 self._unload()
                 self._to_router.put(wire.Report(start=self._start, down=True))
             case wire.Order():
-                self._start = message.start
+                self._start, self.plan = message.start, self._plans.get(message.weights.fingerprint, self.plan)
                 if not self._services:
                     self._load()
                 addresses = [service.address for service in self._services]

@@ -142,6 +142,14 @@ class Calls:
             for one in family.samples
         }
 
+    def begin_update(self, **fields):
+        """Returns its future, once new calls have begun to wait."""
+        before = len(self.logs("The new weights are ready"))
+        call = admin_pb2_grpc.AdminStub(self.channel).UpdateModel
+        update = call.future(admin_pb2.UpdateModelRequest(**fields), metadata=bearer(ADMIN_KEY), timeout=PATIENCE)
+        eventually(lambda: len(self.logs("The new weights are ready")) > before or update.done())
+        return update
+
     def admin(self, method, key=ADMIN_KEY, **fields):
         call = getattr(admin_pb2_grpc.AdminStub(self.channel), method)
         return call(getattr(admin_pb2, f"{method}Request")(**fields), metadata=bearer(key), timeout=PATIENCE)

@@ -3,12 +3,13 @@
 import asyncio
 import gc
 import signal
+from collections.abc import Sequence
 from typing import NoReturn
 
 import uvloop
 
 from tokenloom_common.child import STOP_AT_ONCE, Parent
-from tokenloom_common.config import Deployment, Serving
+from tokenloom_common.config import Adapter, Deployment, Serving
 from tokenloom_common.errors import FatalError
 from tokenloom_common.settings import Settings
 from tokenloom_common.wire import host_pb2 as wire
@@ -60,6 +61,11 @@ class Router:
             self._hosts.report(0, await self._link.receive(wire.Report))
 
     async def _serve(self) -> None:
+        adapters, first = await self._start()
+        await first_of(self._lifecycle.run(), self._offer(adapters, first))
+
+    async def _start(self) -> tuple[Adapters, Sequence[Adapter]]:
+        """The service is not returned, so that an update can free it."""
         supervisor = self._lifecycle.supervisor
         if self._leader:
             service = await self._make_service()
@@ -68,7 +74,8 @@ class Router:
             await supervisor.start(service.deployment.limits)
         else:  # The shards load while the launcher checks the files.
             _, service = await asyncio.gather(supervisor.start(), self._make_service())
-        await first_of(self._lifecycle.run(service), self._offer(service))
+        self._lifecycle.begin(service)
+        return service.adapters, service.deployment.adapters
 
     async def _make_service(self) -> Service:
         deployment = await self._link.receive(Deployment)
@@ -83,10 +90,10 @@ class Router:
         if self._leader:
             self._leader.moved_to(service.deployment)
 
-    async def _offer(self, service: Service) -> None:
-        for adapter in service.deployment.adapters:
+    async def _offer(self, adapters: Adapters, first: Sequence[Adapter]) -> None:
+        for adapter in first:
             try:
-                await service.adapters.add(adapter)
+                await adapters.add(adapter)
             except InvalidArgumentError as error:
                 raise FatalError(f"--lora-adapters: {adapter.name!r} {error.problem}") from None
             except UnavailableError:  # Told to stop meanwhile.

@@ -462,7 +462,7 @@ def test_the_policy_opens_the_shards_ports_only_to_the_release():
     assert list(admitted(networkPolicy=peers, **HOSTS)) == [own + public, own]
     assert list(admitted(networkPolicy={"clients": [], "scrapers": []})) == [[]]
     pooled = POOLED | {"networkPolicy": peers | {"pickers": PICKERS}}
-    assert list(admitted(**pooled)) == [[*public, (PICKERS, ["http", "cache-events"])]]
+    assert list(admitted(**pooled)) == [[*public, (PICKERS, ["http", "metrics", "cache-events"])]]
 
 
 def test_the_alerts_fire_for_a_sick_server_and_not_for_a_healthy_one(tmp_path):

@@ -193,6 +193,8 @@ def test_a_span_follows_the_gen_ai_conventions_and_holds_no_text(server):
     server.http.post("/v1/chat/completions", json=body)
     usage = server.http.post("/v1/chat/completions", json=body).json()["usage"]
     id = server.http.post("/v1/chat/completions", json=body | {"stream": True}).headers["x-request-id"]
+    unseeded = server.http.post("/v1/chat/completions", json=body | {"stream": True, "seed": None})
+    assert "gen_ai.request.seed" not in attributes(span_of(server, unseeded.headers["x-request-id"]))
     span = span_of(server, id)
     found = {name: value for name, value in attributes(span).items() if not name.startswith("tokenloom.")}
     assert (span.name, b"private" in span.SerializeToString()) == ("chat alias", False)

@@ -10,8 +10,7 @@ import checkpoints
 import peft_adapters
 from embedded import Embedded
 from fake_hub import REPO, FakeHub
-from servers import ADMIN_KEY, PATIENCE, Server, bearer, bits, eventually, refusal
-from tokenloom.v1 import admin_pb2, admin_pb2_grpc
+from servers import ADMIN_KEY, Server, bits, eventually, refusal
 
 FIELDS = {"max_new_tokens": 100, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": True}
 PROMPT = "a prompt that is long enough to leave a few blocks in the prefix cache, which must not outlive the weights"
@@ -25,15 +24,6 @@ def facts(server, model=""):
 def facts_of(model, *flags, name=""):
     with Embedded(model, *flags) as server:
         return facts(server, name)
-
-
-def begin_update(server, **fields):
-    """Returns when new calls have begun to wait."""
-    before = len(server.logs("The new weights are ready"))
-    call = admin_pb2_grpc.AdminStub(server.channel).UpdateModel
-    update = call.future(admin_pb2.UpdateModelRequest(**fields), metadata=bearer(ADMIN_KEY), timeout=PATIENCE)
-    eventually(lambda: len(server.logs("The new weights are ready")) > before or update.done())
-    return update
 
 
 def test_open_streams_end_on_the_old_weights_new_calls_wait_and_a_failed_load_changes_nothing(tmp_path):
@@ -50,7 +40,8 @@ def test_open_streams_end_on_the_old_weights_new_calls_wait_and_a_failed_load_ch
     flags = *adapters, "--admin-key", ADMIN_KEY, "--num-shard", 2, "--threads", 1, "--max-concurrent-requests", 8
     with Server(first, *flags) as server, ThreadPoolExecutor() as callers:
         assert refusal(server.admin, "UpdateModel", key="a guess").code() == grpc.StatusCode.UNAUTHENTICATED
-        assert server.admin("UpdateModel").fingerprint == server.info().fingerprint
+        ranks, unchanged = server.ranks, server.admin("UpdateModel")
+        assert (unchanged.fingerprint, server.ranks) == (server.info().fingerprint, ranks)
         shutil.rmtree(first)  # The old weights come back from memory.
         for source, problem in [
             (tmp_path / "absent", "no such folder"),
@@ -68,12 +59,12 @@ def test_open_streams_end_on_the_old_weights_new_calls_wait_and_a_failed_load_ch
         unread = server.stream(PROMPT, **FIELDS | {"top_logprobs": 20, "n": 4})
         endless = server.stream(PROMPT, temperature=1, seed=1, max_new_tokens=90_000, ignore_eos=True)
         next(unread), (opening := next(endless))
-        update = begin_update(server, source=str(second))
+        update = server.begin_update(source=str(second))
         waiting = callers.submit(facts, server, "lora")
         update.cancel()
         assert waiting.result() == old
 
-        update = begin_update(server, source=str(second))
+        update = server.begin_update(source=str(second))
         over_grpc = callers.submit(facts, server, "lora")
         over_http = callers.submit(server.complete, model=str(first), prompt="a")
         server.ranks[1].kill()
@@ -102,7 +93,8 @@ def test_a_revision_replaces_weights_that_cannot_stay_in_memory_and_the_server_s
     with Server(REPO, "--admin-key", ADMIN_KEY, "--backend", "torch", env=env) as server:
         old = facts(server)
         hub.commit, hub.files["model.safetensors"] = "b" * 40, (second / "model.safetensors").read_bytes()
-        update = begin_update(server)
+        update = server.begin_update()
+        assert not update.done()  # A new process must import torch.
         while not update.done():
             assert server.probes("readiness") == (True, 200)
             assert server.generate("a", max_new_tokens=1).choices

@@ -226,11 +226,13 @@ def test_a_later_run_tries_failed_mended_and_new_rows(tiny, files, unbroken):
     first = results(out)
     run(*files, "--url", tiny.url)
     assert results(out) == first
-    sorted_out = write(out.with_name("sorted"), reversed(lines(out)))  # The errors now come before replies, and stay.
-    assert "2 of 10 rows failed" in run(source, sorted_out, "--model", "/no/such/model")
-    assert results(sorted_out) == first
-    run(write(source, ROWS), out, "--url", tiny.url)
-    assert results(out) == results(unbroken)
+    sorted_out = write(out.with_name("sorted"), reversed(lines(out)))  # The errors now come before replies.
+    sorted_out.chmod(0o600)
+    for one in out, sorted_out:
+        with proxy(tiny) as front:
+            run(write(source, ROWS), one, "--url", front.url)
+        assert (results(one), len(front.seen)) == (results(unbroken), len(ROWS) - 8)
+    assert sorted_out.stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize(

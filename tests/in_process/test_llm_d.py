@@ -87,5 +87,7 @@ def test_the_gateway_sees_the_loaded_adapters_and_no_room_for_others(server):
         return [name for name in server.metrics() if name.startswith("vllm:lora_requests_info")]
 
     assert adapters() == ["vllm:lora_requests_info 1 tuned "]
+    scrapes = (server.http.get("/metrics", headers=bearer(key)).raise_for_status().text for key in (KEY, "a guess"))
+    assert ["tuned" in text for text in scrapes] == [True, False]
     server.admin("UnloadAdapter", name="tuned")
     assert adapters() == ["vllm:lora_requests_info 0  "]

@@ -20,6 +20,7 @@ import google.auth.exceptions
 import pytest
 import safetensors.torch
 import torch
+import urllib3
 from huggingface_hub import constants, scan_cache_dir
 from loguru import logger
 
@@ -79,7 +80,7 @@ def start(url):
 
 
 def update(url):
-    return resolve(url, None, update=True, show_progress=False).path
+    return resolve(url, None, update=True, show_progress=False, stale_ok=False).path
 
 
 def failure(call, *arguments):
@@ -177,6 +178,18 @@ def test_a_cut_connection_goes_on_from_its_last_byte(store, url):
     store.send_body = lambda key, start, body, write: write(body[:100])
     assert contents(start(url)) == FILES
     assert sorted(first for key, first, _ in store.reads if key == WEIGHTS) == list(range(0, 3514, 100))
+
+
+def test_a_tls_error_inside_a_body_is_a_cut_connection(store, monkeypatch):
+    read, errors = urllib3.HTTPResponse.read, [urllib3.exceptions.SSLError("bad record mac")]
+
+    def fail_once(response, *arguments, **options):
+        if response.status == 206 and errors:
+            raise errors.pop()
+        return read(response, *arguments, **options)
+
+    monkeypatch.setattr(urllib3.HTTPResponse, "read", fail_once)
+    assert (contents(start(S3)), errors) == (FILES, [])
 
 
 @both
@@ -277,7 +290,7 @@ def test_with_the_store_down_a_start_uses_the_cache_and_an_update_fails(store, u
     folder = start(url)
     store.shutdown()
     store.server_close()
-    assert start(url) == folder
+    assert start(url) == resolve(url, None, update=True, show_progress=False).path == folder  # As download-weights.
     assert logged[-1].startswith(f"Using {url} as it is cached, which may be out of date: the connection to")
     assert failure(update, url).startswith(f"{url} cannot be downloaded: the connection to")
     (folder / "model.safetensors").resolve().unlink()

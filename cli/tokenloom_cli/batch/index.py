@@ -83,7 +83,7 @@ class Index:
 
     def failures(self) -> Iterator[bytes]:
         """Their lines for the output, in the order of the input."""
-        query = "SELECT failure FROM rows WHERE failure IS NOT NULL AND NOT written ORDER BY number"
+        query = "SELECT failure FROM rows WHERE failure IS NOT NULL ORDER BY number"
         return (line for (line,) in self._database.execute(query))
 
     def _add(self, number: int, id: str, row: Row | BadRowError, place: Place, *rest: object) -> None:

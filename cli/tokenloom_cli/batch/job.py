@@ -79,9 +79,7 @@ class Job:
     def _take_up(self, entry: Entry) -> None:
         if not (row := self._index.mark_written(entry.id)):
             raise FatalError(self._misfit(entry))
-        if entry.reply is None:
-            self.progress.failures += 1
-            return
+        assert entry.reply is not None
         self.progress.replies += 1
         self._fingerprints.setdefault(row.model, entry.reply.get("system_fingerprint", ""))
         if row.takes_template_time:

@@ -11,7 +11,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +35,7 @@ def error_line(id: str, custom_id: CustomId | None, code: str, message: str) -> 
 class Entry:
     line: int
     end: int
+    text: bytes
     id: str
     custom_id: CustomId | None
     reply: dict[str, Any] | None  # None if the row failed.
@@ -45,6 +45,7 @@ class OutputFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._kept: int | None = 0  # Where the file will be cut, until it has been.
+        self._mixed = False  # Whether failures come before a reply, as in a file that was sorted or joined.
         self._failure: FatalError | None = None
         if path.exists() and not path.is_file():
             raise FatalError(f"{path} must be a file, because a later run reads it to go on")
@@ -60,16 +61,14 @@ class OutputFile:
         self._file.close()
 
     def recorded(self) -> Iterator[Entry]:
-        """The lines up to the last reply. They stay, and the first write cuts off the rest."""
-        line = end = 0
-        for entry in self._entries(0, 0):
+        """The replies. They stay, and the first write removes everything else."""
+        after_a_failure = False
+        for entry in self._entries():
             if entry.reply is None:
-                continue
-            if entry.line > line + 1:  # Failures before a reply, as in a file that was sorted or joined.
-                yield from takewhile(lambda one: one.reply is None, self._entries(line, end))
-            yield entry
-            line, end = entry.line, entry.end
-            self._kept = end
+                after_a_failure = True
+            else:
+                self._kept, self._mixed = entry.end, after_a_failure
+                yield entry
 
     def append(self, line: bytes) -> None:
         with self._writing():
@@ -93,16 +92,33 @@ class OutputFile:
         if (kept := self._kept) is None:
             return b""
         self._kept = None
+        if self._mixed:
+            self._keep_only_replies()
+            return b""
         if kept < os.fstat(self._file.fileno()).st_size:
             self._file.truncate(kept)
         return b"\n" if kept and os.pread(self._file.fileno(), 1, kept - 1) != b"\n" else b""
 
-    def _entries(self, number: int, end: int) -> Iterator[Entry]:
-        """Those after line `number`, which ends at `end`."""
+    def _keep_only_replies(self) -> None:
+        """In a copy, so that a kill loses none."""
+        path = self.path.resolve()
+        copy = path.with_name(f".{path.name}.replies")
+        copy.unlink(missing_ok=True)
+        copy.touch(path.stat().st_mode, exist_ok=False)
+        with self._file:  # Its lock is kept until the copy has taken its place.
+            self._file = copy.open("a+b", buffering=0)
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            for entry in self._entries():
+                if entry.reply is not None:
+                    self.append(entry.text.removeprefix(codecs.BOM_UTF8).rstrip() + b"\n")
+            self.sync()
+            copy.replace(path)
+
+    def _entries(self) -> Iterator[Entry]:
+        end = 0
         with self.path.open("rb") as file:
-            file.seek(end)
-            for line in file:
-                number, end = number + 1, end + len(line)
+            for number, line in enumerate(file, 1):
+                end += len(line)
                 if entry := _entry(number, end, line):
                     yield entry
                 elif line.removeprefix(codecs.BOM_UTF8).strip() and not _is_torn(line):
@@ -126,7 +142,7 @@ def _entry(number: int, end: int, line: bytes) -> Entry | None:
         response = fields["response"]
         reply = dict(response["body"]) if response and response["status_code"] == 200 else None
         ours = fields["id"].startswith(ID_PREFIX)
-        return Entry(number, end, fields["id"], fields["custom_id"], reply) if ours else None
+        return Entry(number, end, line, fields["id"], fields["custom_id"], reply) if ours else None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
 

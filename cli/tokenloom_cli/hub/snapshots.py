@@ -54,12 +54,12 @@ def resolve(
     """`update` asks for the latest state of a revision or a URL. That gets a folder of its own, beside the old one.
 
     Without it, a Hub model's full cache is used with no request, and a URL is looked up once in a process. If the
-    Hub cannot be asked, the cache stands in for it only with `stale_ok`.
+    source cannot be asked, the cache stands in for it only with `stale_ok`.
     """
     if url := object_urls.parse(model_id):
         if revision:
             raise FatalError(f"--revision applies to Hub models, and {url} is in object storage")
-        path = sources.model(url, update, show_progress, check_config)
+        path = sources.model(url, update, stale_ok, show_progress, check_config)
         snapshot = _in_cache(path)
     elif local := _local_model(model_id):
         if revision:

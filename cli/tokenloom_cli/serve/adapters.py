@@ -30,6 +30,7 @@ class AdapterStore:
 
     def __init__(self, settings: Settings, model: Model, size: Sizing) -> None:
         self._bytes: list[int] = []  # For each adapter that is loaded.
+        self._models_names = *ANY_MODEL, settings.model_id, *settings.served_model_name  # They outlast an update.
         self.move_to(settings, model, size)
 
     def move_to(self, settings: Settings, model: Model, size: Sizing) -> None:
@@ -55,7 +56,7 @@ class AdapterStore:
         for part, text, limit in ("name", name, _MAX_NAME), ("source", source, _MAX_SOURCE):
             if not (1 <= len(text) <= limit and text.isprintable()):
                 return AdapterAnswer(None, f"must be 1 to {limit} printable characters", part)
-        if name in (*ANY_MODEL, self._settings.model_id, *self._settings.served_model_name):
+        if name in self._models_names:
             return AdapterAnswer(None, "already means the model without an adapter", "name")
         try:
             adapter = self._read(name, snapshots.resolve_adapter(source, update, self._check_room))

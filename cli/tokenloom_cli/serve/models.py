@@ -33,6 +33,12 @@ class _Model:
         return not weights.fingerprint or (weights.source, weights.fingerprint) == (self.source, self.fingerprint)
 
 
+def check_trust(first: Settings, source: str, revision: str | None) -> None:
+    """Anyone can add a revision to a public repository, by opening a pull request."""
+    if first.trust_remote_code and (source, revision) != (first.model_id, first.revision) and not Path(source).exists():
+        raise FatalError("--trust-remote-code covers only folders, and the server's own --model-id and --revision")
+
+
 class Models:
     """Each order to start names its weights. So a host that has lost the served ones, or never had them, reads them."""
 
@@ -113,9 +119,9 @@ class Models:
 
     def _find(self, order: wire.Order, weights: wire.Weights, served: _Model) -> tuple[_Model, Deployment]:
         first, source = self._settings, weights.source or self._settings.model_id
-        if first.trust_remote_code and source != first.model_id and not Path(source).exists():
-            raise FatalError("--trust-remote-code is for the model's own source and for folders, and this is neither")
         revision = weights.revision or (None if weights.source else first.revision)
+        if not order.start:  # A start names only weights that have passed here.
+            check_trust(first, source, revision)
         settings = replace(first, model_id=source, revision=revision)
         # Going back to its own --model-id, a host reads the cache as it did at its start.
         plan = make_plan(settings, self._hardware, self._host, update=bool(weights.source or not order.start))

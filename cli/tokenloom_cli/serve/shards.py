@@ -35,7 +35,7 @@ class Shards:
         self._forked = self._serving = self._has_served = False
         self._up: Up | None = None  # Held back until the files have been checked.
         self._unchecked = True  # Whether what is loaded, or being loaded, has yet to pass that check.
-        self._preloading = False
+        self.preloading = False
         self.preload_failure = ""
         # The count is the whole machine's, so only a rise within the last checks says anything about a rank.
         self._oom_kills: deque[int] = deque(maxlen=20)
@@ -54,13 +54,9 @@ class Shards:
 
     def preload(self) -> None:
         """Loads the weights before the order to start, for a backend that keeps them."""
-        self._given, self._preloading = self._config, True
+        self._given, self.preloading = self._config, True
         self._deadline = time.monotonic() + self._settings.startup_timeout
         self.spawn().send(self._config)
-
-    @property
-    def preloading(self) -> bool:
-        return self._preloading
 
     def obey(self, order: wire.Order) -> None:
         if self._start:
@@ -89,7 +85,7 @@ class Shards:
                 self._hear(self._server.receive())
             if self._start and not self._serving:
                 self._check_start()
-            elif self._preloading and time.monotonic() > self._deadline:
+            elif self.preloading and time.monotonic() > self._deadline:
                 limit = self._settings.startup_timeout
                 raise FatalError(f"the weights did not load within {limit:g} s; see --startup-timeout")
         except (FatalError, OSError) as error:
@@ -99,7 +95,7 @@ class Shards:
         if self._server:
             self._server.end()
         self._server = self._given = None
-        self._preloading = False
+        self.preloading = False
 
     def _begin(self, order: wire.Order, network: Network | None) -> None:
         config = replace(self._config, limits=Limits(**json.loads(order.limits))) if order.limits else self._config
@@ -117,9 +113,9 @@ class Shards:
 
     def _hear(self, message: object) -> None:
         match message:
-            case Loaded() if self._preloading:
+            case Loaded() if self.preloading:
                 self._files.check_untouched()
-                self._preloading = self._unchecked = False
+                self.preloading = self._unchecked = False
             case Forked():
                 self._forked = True
             case Up():
@@ -158,7 +154,7 @@ class Shards:
             self._went_down("", out_of_memory=False)
 
     def _fail(self, error: Exception) -> None:
-        if self._preloading:
+        if self.preloading:
             self.preload_failure = str(error)
         self._discard_load()
         if self._start:

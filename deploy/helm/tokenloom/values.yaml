@@ -192,7 +192,7 @@ networkPolicy:
     - namespaceSelector:
         matchLabels:
           kubernetes.io/metadata.name: monitoring
-  # Endpoint pickers, which may reach the HTTP port and the cache events.
+  # Endpoint pickers, which may reach the HTTP port, the metrics and the cache events.
   pickers: []
 
 # Laid over the chart's own, which meet the `restricted` standard and run as user 10001 with a read-only root.

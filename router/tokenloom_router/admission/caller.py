@@ -45,6 +45,8 @@ class Caller:
     arrived_at: float = field(default_factory=time.monotonic)
     request_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     tenant: str = ""  # Empty until it is known.
+    was_paused: bool = False  # Whether it has waited for new weights.
+    seeded: bool = False  # Whether the server has put a seed into its first request.
     inference: Inference | None = None
     generations: list[Generation] = field(default_factory=list)
     statuses: Mapping[type[RequestError], int | str] = field(default_factory=dict, repr=False)  # Its protocol's.

@@ -11,6 +11,8 @@ from tokenloom_router.admission.deadlines import ConcurrencyLimits
 from tokenloom_router.admission.slots import QueueSlots
 from tokenloom_router.errors import OverloadedError, UnavailableError
 
+_POLL_SECONDS = 0.01
+
 
 class AdmissionControl:
     def __init__(self, slots: int, waited_ahead: Callable[[str, int], float]) -> None:
@@ -23,12 +25,17 @@ class AdmissionControl:
         self.empty = asyncio.Event()
         self.empty.set()
 
+    async def wait_if_paused(self, caller: Caller) -> None:
+        """Calls that have waited for new weights all come at once, and must not be refused for that."""
+        while caller.was_paused and self._slots.overdrawn:  # noqa: ASYNC110 (Only an update pays for polling.)
+            await asyncio.sleep(_POLL_SECONDS)
+
     @contextmanager
     def enter(self, caller: Caller, choices: int, priority: int) -> Iterator[Callable[[], None]]:
         """Yields a function that gives the slots back early, for a stream that has only its reader to wait for."""
         with ExitStack() as slots:
             slots.enter_context(self._within_deadline(caller, choices, priority))
-            slots.enter_context(self._slots.take(choices, caller.tenant, priority))
+            slots.enter_context(self._slots.take(choices, caller.tenant, priority, owed=caller.was_paused))
 
             def step_aside() -> None:
                 slots.close()

@@ -29,9 +29,10 @@ class QueueSlots:
         self.taken = 0
 
     @contextmanager
-    def take(self, count: int, tenant: str = DEFAULT_TENANT, priority: int = 0) -> Iterator[None]:
+    def take(self, count: int, tenant: str = DEFAULT_TENANT, priority: int = 0, owed: bool = False) -> Iterator[None]:
+        """Slots that are `owed` may use the whole overdraft."""
         excess = self.taken + count - self._count
-        roomy = excess <= 0 or (2 * self.taken <= self._count and count <= self._count)
+        roomy = excess <= (self._count if owed else 0) or (2 * self.taken <= self._count and count <= self._count)
         if not roomy and (excess > self._count or not self._within_share(count, excess, tenant, priority)):
             state = "is full" if self.taken >= self._count else f"has no room for {count} more"
             problem = f"{self._name} {state}: it has {self._count} slots, and {self.taken} are in use"
@@ -43,6 +44,10 @@ class QueueSlots:
         finally:
             self._change(-count, tenant, priority)
             self._stay += (time.monotonic() - start - self._stay) / 16
+
+    @property
+    def overdrawn(self) -> bool:
+        return self.taken > self._count
 
     def held(self, tenant: str, up_to_priority: float = math.inf) -> int:
         return sum(held for level, held in self._held.get(tenant, {}).items() if level <= up_to_priority)

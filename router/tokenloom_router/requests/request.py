@@ -14,6 +14,8 @@ from tokenloom_router.requests.images.tiles import PlacedImage, Tile
 from tokenloom_router.syntax.parts import Reader
 from tokenloom_router.syntax.spelling import ToolCall
 
+OWN_SEEDS = 1 << 53  # The server draws seeds below this, so that they survive a trip through JSON.
+
 
 @dataclass(frozen=True)
 class Image:

@@ -16,7 +16,7 @@ from tokenloom_router.requests.images.tiles import place
 from tokenloom_router.requests.prompts.chat import Conversations, check_counts
 from tokenloom_router.requests.prompts.fitting import Fitter, field_of
 from tokenloom_router.requests.prompts.tokenizing import Prompts
-from tokenloom_router.requests.request import Chat, Infill, LoadedAdapter, RawRequest, Request
+from tokenloom_router.requests.request import OWN_SEEDS, Chat, Infill, LoadedAdapter, RawRequest, Request
 from tokenloom_router.requests.tools.offer import check_tools
 from tokenloom_router.syntax.dialect import Dialect
 
@@ -97,8 +97,7 @@ class Validator:
             no_repeat_ngram_size=number(
                 "no_repeat_ngram_size", raw.no_repeat_ngram_size, int(repeats), 0, MAX_NGRAM_SIZE
             ),
-            # A seed of ours has 53 bits, so that it survives a trip through JSON.
-            seed=number("seed", raw.seed, secrets.randbits(53), 0, 2**64 - 1),
+            seed=number("seed", raw.seed, secrets.randbelow(OWN_SEEDS), 0, 2**64 - 1),
             end_ids=sorted(eos_token_ids | stop_token_ids),
             bad_words=self._bad_words(raw.bad_words),
             logprobs=top_logprobs > 0 if raw.logprobs is None else raw.logprobs,

@@ -69,6 +69,7 @@ class Gate:
         """A call that generates waits out a change of the weights, and none begins until it has its output."""
         while caller.generates and self._waiting:
             with self._waiting.take(1, caller.tenant):
+                caller.was_paused = True
                 await self._resumed.wait()
         self._holders[id(caller)] = caller
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -64,11 +65,13 @@ class Lifecycle:
         assert self._version
         return self._version.service
 
-    async def run(self, service: Service) -> NoReturn:
-        """From when the shards have first started."""
+    def begin(self, service: Service) -> None:
+        """Once the shards have first started. `run` must follow."""
         self._version = Version.of(service)
         self.supervisor.weights = self._version.weights
         self._drive(service).add_done_callback(self._end_if_failed)
+
+    async def run(self) -> NoReturn:
         try:
             await self._fatal
         finally:
@@ -151,6 +154,7 @@ class Lifecycle:
 
         if not self._driver:
             raise UnavailableError(_UNLOADED)
+        gc.collect()  # Earlier models' tokenizers hang in cycles, and are far larger than the collector can see.
         old, gate = self._version, self._listeners.gate
         assert old
         async with old.service.adapters.frozen() as adapter_bytes:

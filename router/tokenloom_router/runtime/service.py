@@ -94,11 +94,12 @@ class Service:
         first = raws[0]
         operation = "chat" if isinstance(first.prompt, Chat) else "text_completion"
         model = self.name(self.adapters.by_name.get(first.model))
-        caller.inference = Inference(operation, first.model, model, streamed, first.seed)
+        caller.inference = Inference(operation, first.model, model, streamed, None if caller.seeded else first.seed)
         limit = self.deployment.limits.max_concurrent_requests
         if choices > limit:
             raise InvalidArgumentError("n", f"may add up to at most {limit} over a batch, but adds up to {choices}")
         tenant, priority = caller.tenant, max(raw.priority or 0 for raw in raws)
+        await self.admission.wait_if_paused(caller)
         with (
             self.admission.enter(caller, choices, priority) as step_aside,
             self._throttle.serving(tenant),
@@ -135,6 +136,7 @@ class Service:
             min(-(-count // _INPUTS_PER_SLOT), self.deployment.limits.max_concurrent_requests),
             caller.tenant,
         )
+        await self.admission.wait_if_paused(caller)
         with self.admission.enter(caller, slots, raw.priority), self._throttle.serving(tenant), ExitStack() as stack:
             assert self._inputs
             validate = partial(self._inputs.validate, raw, stack.enter_context(self.adapters.hold(raw.model)), tenant)

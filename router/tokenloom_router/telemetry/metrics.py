@@ -117,9 +117,13 @@ class Metrics:
     def tenants(self) -> Collection[str]:
         return self._tokens.keys()
 
-    def render(self, tenants: Collection[str]) -> bytes:
-        """Names no tenant but those given."""
-        families = [*self._collect(), *self._registry.collect(), *([self._by_tenant(tenants)] if tenants else [])]
+    def render(self, tenants: Collection[str] | None) -> bytes:
+        """Names no tenant but those given. None is for a reader who lacks a key, and may not see adapters either."""
+        families = [*self._collect(), *self._registry.collect()]
+        if tenants is not None and self._scheduler:
+            families.append(self._loaded_adapters())
+        if tenants:
+            families.append(self._by_tenant(tenants))
         return generate_latest(_Fixed(families))
 
     def _histogram(self, name: str, about: str, buckets: Sequence[float], *labels: str) -> Histogram:
@@ -196,7 +200,6 @@ class Metrics:
         yield _family("vllm:request_success", "counter", "Choices that have ended, by the reason.", *by_reason)
         for name in "time_per_output_token_seconds", "inter_token_latency_seconds":  # vLLM has renamed it.
             yield self._gaps.family(f"vllm:{name}", "Seconds between two tokens of a choice.", model)
-        yield self._loaded_adapters()
 
     def _loaded_adapters(self) -> Metric:
         """A request never causes a load. So no adapter waits, and a gateway must see no room for one that is absent."""

@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
 import botocore.session
+import urllib3
 from botocore import exceptions
 from botocore.config import Config
 
@@ -69,6 +70,8 @@ class S3:
             raise _refusal(error, key) from None
         except exceptions.BotoCoreError as error:
             raise self._failure(error) from None
+        except urllib3.exceptions.HTTPError as error:  # botocore lets some through from a body, such as TLS's.
+            raise TransientError(f"the connection to {self._host} failed ({type(error).__name__})") from None
 
     def _failure(self, error: exceptions.BotoCoreError) -> StoreError:
         kind = type(error).__name__

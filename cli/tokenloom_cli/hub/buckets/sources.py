@@ -65,24 +65,35 @@ class _Folder:
         return "" if self.objects or gguf.is_gguf(name) else ", and has no objects at all; name a folder or a GGUF file"
 
 
-def model(url: ObjectUrl, update: bool, show_progress: bool, check_config: Callable[[dict[str, Any]], object]) -> Path:
+def model(
+    url: ObjectUrl, update: bool, stale_ok: bool, show_progress: bool, check_config: Callable[[dict[str, Any]], object]
+) -> Path:
     """A folder, or a GGUF file."""
-    snapshot = _resolve(url, "main", lambda folder: _fetch_model(folder, check_config), update, show_progress)
+    snapshot = _resolve(url, "main", lambda folder: _fetch_model(folder, check_config), update, stale_ok, show_progress)
     if (snapshot / needed_files.CONFIG).exists():
         return snapshot
     return min(snapshot.iterdir())  # It has the parts of one GGUF model, and nothing else.
 
 
 def adapter(url: ObjectUrl, update: bool, check_size: Callable[[int], object]) -> Path:
-    return _resolve(url, "adapter", lambda folder: _fetch_adapter(folder, check_size), update, show_progress=False)
+    return _resolve(
+        url,
+        "adapter",
+        lambda folder: _fetch_adapter(folder, check_size),
+        update,
+        stale_ok=not update,
+        show_progress=False,
+    )
 
 
-def _resolve(url: ObjectUrl, ref: str, fetch: Callable[[_Folder], None], update: bool, show_progress: bool) -> Path:
-    """Objects can be overwritten, so the store is asked even if the cache is full. With `update`, it must answer."""
+def _resolve(
+    url: ObjectUrl, ref: str, fetch: Callable[[_Folder], None], update: bool, stale_ok: bool, show_progress: bool
+) -> Path:
+    """Objects can be overwritten, so the store is asked even if the cache is full."""
     cache = Cache(url)
     if not update and (known := _resolved.get((cache.folder, ref))):
         return known
-    cached = None if update else cache.latest(ref)
+    cached = cache.latest(ref) if stale_ok else None
     try:
         snapshot = _synchronize(url, cache, ref, fetch, _RETRIES_IF_CACHED if cached else RETRIES, show_progress)
     except (StoreError, OSError) as error:

@@ -46,6 +46,7 @@ spec:
     - from: {{- toYaml . | nindent 8 }}
       ports:
         - port: 3000
+        - port: 9000
         {{- if and $values.cacheEvents.enabled (not $values.cacheEvents.subscriber) }}
         - port: 5557
         {{- end }}

@@ -1,6 +1,5 @@
 """The HTTP ports' applications."""
 
-import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Collection
 
@@ -61,12 +60,13 @@ def make_app(gate: Gate, metrics: Metrics, settings: Settings, origins: Origins,
     for route in _ROUTES:
         app.router.add_route(route.path, endpoint(route), ["POST" if route.body else "GET"])
 
-    def own_tenant(request: Request) -> list[str]:
-        """Without authentication, a caller could name any tenant as its own."""
-        if gate.access.authenticates:
-            with contextlib.suppress(UnauthenticatedError):
-                return [gate.access.tenant_of(_caller_of(request, "/metrics"))]
-        return []
+    def own_tenant(request: Request) -> list[str] | None:
+        if not gate.access.authenticates:  # A caller could name any tenant as its own.
+            return []
+        try:
+            return [gate.access.tenant_of(_caller_of(request, "/metrics"))]
+        except UnauthenticatedError:
+            return None
 
     _add_open_routes(app, gate, metrics, own_tenant)
     if settings.cors_allow_origin:
@@ -121,7 +121,9 @@ def _caller_of(request: Request, route: str) -> Caller:
     return Caller(route, request.headers, certified_name=request.state.certified_name)
 
 
-def _add_open_routes(app: FastAPI, gate: Gate, metrics: Metrics, tenants: Callable[[Request], Collection[str]]) -> None:
+def _add_open_routes(
+    app: FastAPI, gate: Gate, metrics: Metrics, tenants: Callable[[Request], Collection[str] | None]
+) -> None:
     """Those that need no key. `tenants` gives the names that a scrape may see."""
 
     async def ready(request: Request) -> Response:

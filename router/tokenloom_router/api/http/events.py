@@ -20,10 +20,9 @@ from tokenloom_router.api.http.event_id import HEADER, EventId
 from tokenloom_router.errors import FingerprintMismatchError
 from tokenloom_router.output.choice import Update
 from tokenloom_router.output.generation import Generation
-from tokenloom_router.requests.request import Chat, RawRequest
+from tokenloom_router.requests.request import OWN_SEEDS, Chat, RawRequest
 from tokenloom_router.runtime.service import Service
 
-_SEEDS = 1 << 53  # So that a seed survives a trip through JSON.
 _MOST_IN_A_WRITE = 64  # Tokens, before the event loop gets on with other work.
 _DIVERGED = (
     f"the reply does not begin as it did before this {HEADER}, so it cannot be continued; send the very same request, "
@@ -38,7 +37,7 @@ class Events:
         self._with_ids = with_ids
         self._last: EventId | None = None  # That the caller already has.
         self._position = self._checksum = 0
-        self._seed, self._weights = secrets.randbelow(_SEEDS), ""
+        self._seed, self._weights = secrets.randbelow(OWN_SEEDS), ""
         self._unsent: list[str] = []
         self.created = int(time.time())
         self._begun = False  # Whether there has been an event for the caller.
@@ -52,6 +51,7 @@ class Events:
         if given := self._caller.headers.get(HEADER.lower(), "").strip():
             self._last = EventId.parse(given)
             self._seed, self.created = self._last.seed, self._last.created
+        self._caller.seeded = raws[0].seed is None
         pinned = [self._pinned(raw, at) for at, raw in enumerate(raws)]
         async with service.generate(self._caller, pinned, streamed=True) as generations:
             own = service.fingerprint(generations[0].request.adapter)
@@ -116,4 +116,4 @@ class Events:
         """With all that the server would choose anew each time."""
         if isinstance(raw.prompt, Chat) and raw.prompt.template_time is None:
             raw = replace(raw, prompt=replace(raw.prompt, template_time=self.created))
-        return replace(raw, seed=(self._seed + at) % _SEEDS) if raw.seed is None else raw
+        return replace(raw, seed=(self._seed + at) % OWN_SEEDS) if raw.seed is None else raw

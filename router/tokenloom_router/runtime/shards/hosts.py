@@ -74,8 +74,8 @@ class Hosts:
         reports = (self._up[host] for host in range(self._count))
         return [(address, report.token) for report in reports for address in report.addresses]
 
-    async def prepare(self, prepare: wire.Prepare) -> str:
-        """Returns the fingerprint of what every host has found."""
+    async def prepare(self, prepare: wire.Prepare) -> None:
+        """Returns once every host has found the same weights."""
         if self.absent:
             raise ShardError(f"host {self.absent[0]} is gone")
         prepare.id = self._preparing = time.time_ns()
@@ -88,7 +88,6 @@ class Hosts:
         for host, answer in answers.items():
             if answer.fingerprint != answers[0].fingerprint:
                 raise ShardError(f"host {host} has found other files there than host 0")
-        return answers[0].fingerprint
 
     def tell(self, order: wire.Order) -> None:
         for send in self._present.values():

@@ -71,9 +71,10 @@ class Leader(wire_grpc.LeaderServicer):
         if (first := await anext(reports, None)) is None:  # The host gave this attempt up, and makes another.
             return
         hello = first.hello
-        for name, own in () if dict(hello.setup) == self._served else self._first.items():
-            if hello.setup[name] != own:
-                await _refuse(context, f"its {name} is {own}, and this host's is {hello.setup[name]}")
+        if dict(hello.setup) != self._served:
+            for name, own in self._first.items():
+                if hello.setup[name] != own:
+                    await _refuse(context, f"its {name} is {own}, and this host's is {hello.setup[name]}")
         orders: asyncio.Queue[wire.Order] = asyncio.Queue()
 
         async def tell() -> None:
