@@ -47,6 +47,8 @@ class _Tokens:
         self.tokens = [*map(prompts.vocabulary.piece, range(text.vocab_size)), b"<end>"]
         specials = {*prompts.vocabulary.special_ids, *text.eos_token_ids}
         self.special_token_ids = [*(id for id in specials if id < text.vocab_size), self.eos_token_id]
+        for id in self.special_token_ids:  # As llguidance spells one that must come next. It matches no text.
+            self.tokens[id] = b"[%d]" % id
 
     def __call__(self, text: bytes) -> list[int]:
         """For text in the middle of a reply. At the start of one, some tokenizers would add a space."""
