@@ -23,6 +23,7 @@ from batches import CHAT, COMPLETIONS, EMBEDDINGS, lines, results, row, write
 from embedded import Embedded
 from servers import PATIENCE
 from tokenloom_cli.batch import command, dispatcher, input_file, job, replica
+from tokenloom_cli.batch.rows import parse
 from tokenloom_cli.batch.work_queue import WorkQueue
 from tokenloom_common import logs
 
@@ -218,6 +219,13 @@ def test_wherever_a_kill_cuts_the_output_the_next_run_sends_only_the_rest(tiny, 
             run(*files, "--url", front.url)
         assert results(files[1]) == results(unbroken)
         assert len(front.seen) == len(ROWS) - kept.count(b'"error": null}')
+
+
+def test_the_order_of_a_schemas_properties_is_part_of_a_row():
+    schemas = ({"properties": dict.fromkeys(names, True)} for names in ("ab", "ba"))
+    formats = ({"type": "json_schema", "json_schema": {"schema": schema}} for schema in schemas)
+    first, second = (parse(json.dumps(row("a", prompt="a", response_format=one)).encode(), 0) for one in formats)
+    assert first.id != second.id
 
 
 def test_a_later_run_tries_failed_mended_and_new_rows(tiny, files, unbroken):

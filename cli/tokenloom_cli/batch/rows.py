@@ -95,9 +95,11 @@ def _row(fields: Any, batch_seed: int) -> Row:
     if not isinstance(body, dict):
         raise BadRowError("invalid_request", "needs a body that is an object", custom_id)
     seed = int.from_bytes(_digest([batch_seed, custom_id])[:8]) >> 11  # Any JSON reader keeps 53 bits.
-    return Row(id_of(batch_seed, custom_id, route, sorted(body.items())), custom_id, route, body, seed)
+    # The order of a message's keys means nothing, but that of a schema's or a tool's changes the reply.
+    content = [(name, json.dumps(body[name], sort_keys=name == "messages")) for name in sorted(body)]
+    return Row(id_of(batch_seed, custom_id, route, content), custom_id, route, body, seed)
 
 
 def _digest(value: object) -> bytes:
-    """The same, however the file spells the value. The order of keys counts, as it does in a schema or a tool."""
+    """The same, however the file spells the value."""
     return hashlib.sha256(json.dumps(value).encode()).digest()[:16]
