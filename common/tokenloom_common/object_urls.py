@@ -22,6 +22,8 @@ class ObjectUrl:
 
 def parse(source: str) -> ObjectUrl | None:
     """None if `source` is no URL. A refusal never quotes it, because it may hold a password or a signature."""
+    if re.match("(s3|gs):/(?!/)", source.strip(), re.IGNORECASE):
+        raise FatalError("the URL must have two slashes before the bucket's name")
     if not (match := _URL.fullmatch(source.strip())):
         return None
     scheme, bucket, key = match[1].lower(), match[2], match[3].rstrip("/")

@@ -185,7 +185,8 @@ def drill(store, relay, s3, original, work):
     assert weights_in(work / "changed").read_bytes() == new
     report("Replaced during the download")
 
-    refused = launcher("download-weights", URL, "--log-level", "debug", env=served | {"AWS_SECRET_ACCESS_KEY": "oops"})
+    wrong = {"HF_HUB_CACHE": str(work / "empty"), "AWS_SECRET_ACCESS_KEY": "oops"}
+    refused = launcher("download-weights", URL, "--log-level", "debug", env=wrong)
     assert refused.returncode == 1
     assert "oops" not in refused.stderr
     assert KEY_ID not in refused.stderr

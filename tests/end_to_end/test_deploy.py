@@ -249,6 +249,11 @@ def test_validation_sees_into_custom_kinds(right, wrong):
         ({"model": {"revision": "main"}, "models": {"other": OTHER}}, "model.revision needs model.id"),
         ({"models": {"other": OTHER}, "ingress": {"enabled": True}}, "both have ingress.paths /"),
         ({"models": {"other": OTHER}, "httpRoute": GATEWAY}, "both have httpRoute.matches"),
+        (
+            {"models": {"other": OTHER | {"httpRoute": {"matches": [{"path": {"value": "/"}}]}}}, "httpRoute": GATEWAY},
+            "both have httpRoute.matches",
+        ),
+        ({"model": {"id": "s3://bucket/model", "revision": "main"}}, "model.id is a URL"),
         ({"models": {"other": OTHER}, "inferencePool": POOLED["inferencePool"]}, "both have inferencePool.pickerName"),
         (
             {
@@ -263,6 +268,10 @@ def test_bad_values_are_refused(values, complaint):
     result = helm("template", "llm", values=values)
     assert result.returncode == 1
     assert complaint in result.stderr
+
+
+def test_null_removes_a_model():
+    assert render({"models": {"other": None}}) == render({})
 
 
 def test_values_stay_text():

@@ -374,11 +374,13 @@ def test_a_row_that_no_server_answers_fails_alone_and_the_status_asks_for_anothe
 def test_without_a_usable_server_the_batch_says_why(tiny, files, nobody):
     assert f"no server can go on with the batch. {nobody}: " in run(*files, "--url", nobody, "--wait", 0, status=1)
     assert "does not answer as Tokenloom does" in run(*files, "--url", tiny.url + "/other", status=1)
-    with (
-        proxy(tiny, lambda *_: "freeze") as first,
-        proxy(tiny, lambda *_: "freeze", lambda reply: reply.replace(b'_id": "', b'_id": "other')) as second,
-    ):
-        assert "must serve the same model" in run(*files, "--url", first.url, "--url", second.url, status=1)
+    assert "not gRPC's" in run(*files, "--url", f"http://{tiny.address}", status=1)
+    for key in b'"model_id": "', b'"fingerprint": "':
+        with (
+            proxy(tiny, lambda *_: "freeze") as first,
+            proxy(tiny, lambda *_: "freeze", lambda reply, key=key: reply.replace(key, key + b"other")) as second,
+        ):
+            assert "must serve the same model" in run(*files, "--url", first.url, "--url", second.url, status=1)
     write(files[0], [row("a", prompt="a", model="gpt")])
     assert "see --served-model-name" in run(*files, "--url", tiny.url, status=1)
 

@@ -110,7 +110,10 @@ def test_another_request_is_refused_and_never_spliced_on(tiny, change):
     assert "does not begin as it did" in refused.json()["error"]["message"]
 
 
-@pytest.mark.parametrize("last", ["3", "0-00000000-1-1-0123456789ab-x", "1-00000000-1-ffffffffff-0123456789ab-x"])
+@pytest.mark.parametrize(
+    "last",
+    ["3", "0-00000000-1-1-x-0123456789ab", "1-00000000-1-ffffffffff-x-0123456789ab", "1-00000000-1-1-x-0123456789"],
+)
 def test_an_id_of_no_event_is_refused_by_name(tiny, last):
     refused = post(tiny, "/v1/completions", {"prompt": "a"}, last)
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, "Last-Event-ID")

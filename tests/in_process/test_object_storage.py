@@ -40,6 +40,7 @@ PART = 1000
 FILES = {"config.json": b"{}", "tokenizer.json": b"{ }", "model.safetensors": bytes(range(251)) * 14}
 both = pytest.mark.parametrize("url", [f"{scheme}://{BUCKET}/{PREFIX}" for scheme in ("s3", "gs")], ids=["s3", "gs"])
 S3 = f"s3://{BUCKET}/{PREFIX}"
+damage = sources._damage
 shared_loader = functools.cache(botocore.session.create_loader)  # Each new one parses S3's description again.
 
 
@@ -61,6 +62,7 @@ def store(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(transfer, "PART_BYTES", PART)
         monkeypatch.setattr(policy, "_FIRST_WAIT_SECONDS", 0)
+        monkeypatch.setattr(sources, "_damage", lambda path: "")  # Most tests' files hold arbitrary bytes.
         yield store
         store.shutdown()
 
@@ -297,6 +299,19 @@ def test_with_the_store_down_a_start_uses_the_cache_and_an_update_fails(store, u
     assert "cannot be downloaded" in failure(start, url)
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_damaged_upload_leaves_the_last_good_copy_in_use(store, name, logged, monkeypatch):
+    monkeypatch.setattr(sources, "_damage", damage)
+    add(store, {"model.safetensors": safetensors.torch.save({"weight": torch.ones(9)})})
+    good = start(S3)
+    add(store, {name: (good / name).read_bytes()[:-1]})
+    assert f"its {name!r} is damaged in the bucket" in failure(update, S3)
+    assert (start(S3), "is damaged in the bucket" in logged[-1]) == (good, True)
+    store.shutdown()
+    store.server_close()
+    assert start(S3) == good
+
+
 def test_during_an_upload_a_start_uses_the_last_whole_model(store, logged):
     folder = start(S3)
     add(store, {INDEX: index_of("a.safetensors", "b.safetensors"), "a.safetensors": b"a"})
@@ -353,7 +368,7 @@ def test_a_key_that_is_no_file_name_is_never_written(store, name):
     [
         ("s3://other/a", "404 NoSuchBucket; check the bucket's name"),
         ("gs://other/a", "404; check the bucket's name"),
-        ("s3://models/rnus", "it lacks 'config.json', and has no objects at all"),
+        ("s3://models/rnus", "it lacks 'config.json', and nothing lies under it"),
         ("s3://models/runs", f"name one of its folders, such as {S3}/"),
         ("gs://models", "name one of its folders, such as gs://models/runs/"),
         ("s3://", "must have the form s3://BUCKET/PATH"),

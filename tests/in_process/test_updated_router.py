@@ -1,6 +1,7 @@
 """The router's side of an update. Processes, failed loads and crashes are in end_to_end/test_updates.py."""
 
 import gc
+import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -39,6 +40,13 @@ def test_calls_that_have_waited_are_not_refused_for_coming_together(folders, mon
         assert "the queue for the new weights is full" in refusal(server.generate, "a").details()
         endless.cancel()
         assert {one.result().details.fingerprint for one in waiting} == {update.result().fingerprint}
+
+
+def test_a_model_that_would_fail_chat_calls_is_refused(folders, tmp_path):
+    bare = shutil.copytree(folders[1], tmp_path / "bare")
+    (bare / "chat_template.jinja").unlink()
+    with Embedded(folders[0], "--admin-key", ADMIN_KEY) as server:
+        assert "no chat template" in refusal(server.admin, "UpdateModel", source=str(bare)).details()
 
 
 def test_earlier_models_are_freed(folders, monkeypatch):

@@ -77,7 +77,7 @@ def _run(job: Job, urls: list[str], options: Options, supervisor: "Supervisor | 
         if not isinstance(first, FatalError | OSError | sqlite3.OperationalError):
             raise
         if job.progress.replies:
-            logger.info(f"{options.output} keeps {job.progress.replies:,} replies, and the same command goes on")
+            logger.info(f"{options.output} keeps {job.progress.replies:,} replies, and a later run goes on from them")
         raise first from None
 
 

@@ -10,7 +10,7 @@ from loguru import logger
 
 from tokenloom_cli.batch.job import Job, OtherFingerprintError
 from tokenloom_cli.batch.options import Options
-from tokenloom_cli.batch.replica import OverloadedError, Replica, UnavailableError
+from tokenloom_cli.batch.replica import Info, OverloadedError, Replica, UnavailableError
 from tokenloom_cli.batch.work_queue import WorkQueue
 from tokenloom_common.errors import FatalError
 
@@ -26,7 +26,7 @@ class Dispatcher:
         self.queue = WorkQueue(job.positions, len(replicas))
         self._feeders = [_Feeder(self, number, replica) for number, replica in enumerate(replicas)]
         self._changed = asyncio.Event()
-        self._models: dict[str, str] = {}  # What the replicas serve, and one that does.
+        self._models: dict[str, str] = {}  # What each replica served when it first answered.
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -48,12 +48,12 @@ class Dispatcher:
             async with asyncio.timeout(None if math.isinf(seconds) else seconds):
                 await self._changed.wait()
 
-    def check_model(self, url: str, model: str) -> None:
-        """A server of another model would refuse rows at once, and so get most of them."""
-        self._models.setdefault(model, url)
-        if len(self._models) > 1 and not self.options.mix_fingerprints:
-            served = ", and ".join(f"{url} serves {model!r}" for model, url in self._models.items())
-            raise FatalError(f"every --url must serve the same model, but {served}")
+    def check_model(self, url: str, info: Info) -> None:
+        """Or the quickest replica would decide which weights answer. One whose weights change later is only dropped."""
+        self._models.setdefault(url, f"{info.model!r} with the fingerprint {info.fingerprint}")
+        if len(set(self._models.values())) > 1 and not self.options.mix_fingerprints:
+            served = ", and ".join(f"{url} serves {model}" for url, model in self._models.items())
+            raise FatalError(f"every --url must serve the same model (see --mix-fingerprints), but {served}")
 
 
 class _Feeder:
@@ -108,7 +108,7 @@ class _Feeder:
                 break
             except UnavailableError as error:
                 self._note_failure(str(error))
-        self._dispatcher.check_model(self.replica.url, info.model)
+        self._dispatcher.check_model(self.replica.url, info)
         # Running replicas have other callers, who keep half of the queue.
         share = max(1, info.queue_slots // 2) if self._options.url else info.queue_slots
         self._most = self._options.concurrency or share

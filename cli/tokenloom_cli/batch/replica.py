@@ -27,6 +27,7 @@ class OverloadedError(Exception):
 @dataclass(frozen=True)
 class Info:
     model: str
+    fingerprint: str
     queue_slots: int
 
 
@@ -53,7 +54,7 @@ class Replica:
             raise UnavailableError(f"HTTP {status}")
         try:
             fields = json.loads(body)
-            return Info(str(fields["model_id"]), int(fields["max_concurrent_requests"]))
+            return Info(str(fields["model_id"]), str(fields["fingerprint"]), int(fields["max_concurrent_requests"]))
         except _MALFORMED:
             raise FatalError(f"{self.url}/info does not answer as Tokenloom does (HTTP {status}); see --url") from None
 
@@ -95,6 +96,8 @@ class Replica:
                 status, body = response.status, await response.read()
         except aiohttp.ClientConnectorCertificateError as error:
             raise FatalError(f"{self.url} is not trusted (see --tls-ca): {error.certificate_error}") from None
+        except aiohttp.ClientResponseError:
+            raise FatalError(f"{self.url} does not speak HTTP/1; give --url the HTTP port, not gRPC's") from None
         except TimeoutError:
             raise UnavailableError(f"no answer in {seconds:g} s") from None
         except aiohttp.ClientError as error:

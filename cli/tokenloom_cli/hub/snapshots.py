@@ -171,6 +171,7 @@ def _from_hub(
             if cached:
                 return cached
             name = f"{repo}:{quant}" if quant else repo
+            name += f" --revision {revision}" if revision else ""
             raise FatalError(f"{name} is not cached and HF_HUB_OFFLINE is set; run: launcher download-weights {name}")
         if update or not cached:
             fetch = partial(_download, repo, quant, revision, show_progress, check_config)

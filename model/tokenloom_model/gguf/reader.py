@@ -45,13 +45,13 @@ def read_header(path: Path) -> Header:
     paths = [path.with_name(name) for name in names.parts(path.name)]
     if missing := next((one for one in paths if not one.is_file()), None):
         raise FatalError(f"{missing} is missing, and is a part of {path.name}")
-    headers = list(map(_read_file, paths))
+    headers = list(map(read_file, paths))
     if (count := headers[0].metadata.get("split.count") or 1) != len(paths):
         raise FatalError(f"{path} is one of {count} parts, whose names must end as in -00001-of-{count:05}.gguf")
     return Header(paths[0], headers[0].metadata, {name: one for part in headers for name, one in part.places.items()})
 
 
-def _read_file(path: Path) -> Header:
+def read_file(path: Path) -> Header:
     try:
         reader = _Reader(path)
         if reader.byte_order != "I":

@@ -56,6 +56,10 @@ def _check_fit(old: Deployment, new: Deployment, adapter_bytes: int) -> None:
     had, has = (" and ".join(one.text.pooling.tasks) if one.text.pooling else "generate" for one in (old, new))
     if has != had:
         raise FatalError(f"that model can {has}, and callers expect one that can {had}")
+    if old.text.chat_template and not new.text.chat_template:
+        raise FatalError("that model has no chat template, so chat calls would fail")
+    if old.text.images and not new.text.images:
+        raise FatalError("that model reads no images, so calls that have them would fail")
     if adapter_bytes and new.shape != old.shape:
         raise FatalError("that model has another architecture than the adapters were made for; unload them first")
 

@@ -1,10 +1,12 @@
 """From a URL to a local snapshot of the objects that a model or an adapter needs."""
 
+import json
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from loguru import logger
+from safetensors import SafetensorError, safe_open
 
 from tokenloom_cli.hub import needed_files
 from tokenloom_cli.hub.buckets import listing
@@ -56,13 +58,19 @@ class _Folder:
             if now.get(name) != one:
                 raise ChangedError(one.key)
 
+    def check_intact(self) -> None:
+        """A damaged upload must not replace the last good copy."""
+        for name, one in self.fetched.items():
+            if problem := _damage(self._cache.path(one)):
+                raise StoreError(f"its {name!r:.300} is damaged in the bucket ({problem}); upload it again")
+
     def _hint(self, name: str) -> str:
         folders = sorted(self.objects.keys() - self.names)
         if name == needed_files.CONFIG and peft.CONFIG in self.names:
             return ", and is an adapter: serve its base model, with --lora-adapters"
         if name in (needed_files.CONFIG, peft.CONFIG) and folders:
             return f"; name one of its folders, such as {self.url}/{folders[-1]}"
-        return "" if self.objects or gguf.is_gguf(name) else ", and has no objects at all; name a folder or a GGUF file"
+        return "" if self.objects or gguf.is_gguf(name) else ", and nothing lies under it; name a folder or a GGUF file"
 
 
 def model(
@@ -114,12 +122,31 @@ def _synchronize(
         try:
             fetch(folder)
             folder.check_unchanged()
+            folder.check_intact()
             return cache.publish(folder.fetched, ref)
         except ChangedError:
             if attempts == _ATTEMPTS:
                 raise
         attempts += 1
         logger.warning(f"{url} changed during the download; fetching what is new")
+
+
+def _damage(path: Path) -> str:
+    try:
+        if path.suffix == ".safetensors":
+            with safe_open(path, framework="numpy"):  # It checks the header against the file's size.
+                pass
+        elif path.suffix == ".gguf":
+            from tokenloom_model.gguf.reader import read_file  # No other model pays for importing its library.
+
+            read_file(path)
+        elif path.suffix == ".json":
+            json.loads(path.read_bytes())
+    except (SafetensorError, ValueError) as error:
+        return one_line(error)
+    except (FatalError, RecursionError):
+        return "it cannot be parsed"
+    return ""
 
 
 def _open(url: ObjectUrl) -> Store:

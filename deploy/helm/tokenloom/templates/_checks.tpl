@@ -19,6 +19,8 @@
 
 {{- if not ($values.model).id -}}
   model.id is required
+{{- else if and $values.model.revision (contains "://" $values.model.id) -}}
+  model.revision is for a Hub model, and model.id is a URL
 {{- else if not $values.image.repository -}}
   image.repository is required
 {{- else if regexMatch "[:@][^/]*$" $values.image.repository -}}
@@ -78,7 +80,9 @@
     {{- range $parent := $route.parentRefs -}}
       {{- range $host := $route.hostnames | default (list "any host") -}}
         {{- range $route.matches | default (list dict) -}}
-          {{- $claims = append $claims (printf "%s.matches %s for %s on %s" $key (toJson .) $host (toJson $parent)) -}}
+          {{- $match := deepCopy . -}}
+          {{- if eq $key "httpRoute" }}{{ $match = merge $match (dict "path" (dict "type" "PathPrefix" "value" "/")) }}{{ end -}}
+          {{- $claims = append $claims (printf "%s.matches %s for %s on %s" $key (toJson $match) $host (toJson $parent)) -}}
         {{- end -}}
       {{- end -}}
     {{- end -}}

@@ -15,13 +15,18 @@ The release's models, as a JSON list. Every other template runs once for each, a
 {{- $top := include "tokenloom.defaults" . | fromYaml -}}
 {{- include "tokenloom.overlay" (list $top (omit .Values "models" "extraObjects" "global")) -}}
 
+{{- $entries := dict -}}
+{{- range $key, $own := .Values.models -}}
+  {{- if not (kindIs "invalid" $own) }}{{ $_ := set $entries $key $own }}{{ end -}}
+{{- end -}}
+
 {{- $models := list -}}
-{{- if or (.Values.model).id (not .Values.models) -}}
+{{- if or (.Values.model).id (not $entries) -}}
   {{- $models = list (dict "Values" $top "name" $name "app" $app "where" "") -}}
 {{- else if (.Values.model).revision -}}
   {{- fail "model.revision needs model.id; each entry of models has a model.revision of its own" -}}
 {{- end -}}
-{{- range $key, $own := .Values.models -}}
+{{- range $key, $own := $entries -}}
   {{- if regexMatch "(^|-)(headless|group|callers)$" $key -}}
     {{- fail (printf "models.%s: the chart uses that ending for its own resources; choose another name" $key) -}}
   {{- end -}}

@@ -73,6 +73,7 @@ async def _info(call: Call) -> str:
     info: shapes.Info = {
         "model_id": deployment.names[0],
         "model_sha": deployment.commit or None,
+        "fingerprint": deployment.fingerprint,
         "model_pipeline_tag": _PIPELINES[pooling.tasks[0]] if pooling else tag,
         "max_concurrent_requests": limits.max_concurrent_requests,
         "max_best_of": min(MAX_BEST_OF, limits.max_concurrent_requests),

@@ -65,6 +65,7 @@ class PlacedToken(TypedDict):
 class Info(TypedDict):
     model_id: str
     model_sha: str | None
+    fingerprint: str
     model_pipeline_tag: str
     max_concurrent_requests: int
     max_best_of: int
