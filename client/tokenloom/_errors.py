@@ -80,8 +80,10 @@ def is_an_answer(failure: Any) -> bool:
 
 def is_lost(failure: Any) -> bool:
     """Whether the replica has gone or is going. A caller's own cancellation never comes here."""
-    if failure.code() == grpc.StatusCode.INTERNAL:  # A proxy resets the stream when the replica behind it dies.
-        return not is_an_answer(failure) and "RST_STREAM" in (failure.details() or "")
+    # When the replica behind a proxy dies, the proxy resets the stream, or ends it with no status.
+    if failure.code() in (grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN):
+        details = failure.details() or ""
+        return not is_an_answer(failure) and ("RST_STREAM" in details or "Stream removed" in details)
     return failure.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 

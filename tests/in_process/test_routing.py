@@ -258,11 +258,14 @@ def test_behind_a_proxy_a_retry_keeps_the_header_until_a_replica_refuses(connect
     def reset(context):
         context.abort(grpc.StatusCode.INTERNAL, "Received RST_STREAM with error code 2")
 
+    def cut(context):
+        context.abort(grpc.StatusCode.UNKNOWN, "Stream removed (Data frame with END_STREAM flag received)")
+
     proxy = fleet[HOSTS[0]]
-    proxy.faults = [reset, refusal(code=grpc.StatusCode.FAILED_PRECONDITION)]
+    proxy.faults = [reset, cut, refusal(code=grpc.StatusCode.FAILED_PRECONDITION)]
     client = connect(proxy.address)
     client.generate(START)
-    assert list(map(bool, proxy.keys)) == [True, True, False]
+    assert list(map(bool, proxy.keys)) == [True, True, True, False]
     proxy.faults = [refusal(code=grpc.StatusCode.INTERNAL)]
     with pytest.raises(tokenloom.TokenloomError, match="a fault"):
         client.generate(START)
