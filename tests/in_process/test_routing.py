@@ -262,10 +262,10 @@ def test_behind_a_proxy_a_retry_keeps_the_header_until_a_replica_refuses(connect
         context.abort(grpc.StatusCode.UNKNOWN, "Stream removed (Data frame with END_STREAM flag received)")
 
     proxy = fleet[HOSTS[0]]
-    proxy.faults = [reset, cut, refusal(code=grpc.StatusCode.FAILED_PRECONDITION)]
+    proxy.faults = [reset, refusal(code=grpc.StatusCode.FAILED_PRECONDITION), cut]
     client = connect(proxy.address)
     client.generate(START)
-    assert list(map(bool, proxy.keys)) == [True, True, True, False]
+    assert list(map(bool, proxy.keys)) == [True, True, False, False]
     proxy.faults = [refusal(code=grpc.StatusCode.INTERNAL)]
     with pytest.raises(tokenloom.TokenloomError, match="a fault"):
         client.generate(START)
