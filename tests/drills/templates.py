@@ -1,4 +1,4 @@
-"""Checks a folder of published chat templates: the prompt, and the reading of each one's own thoughts and calls."""
+"""Checks published chat templates: the prompt, and the reading of each one's own thoughts and calls."""
 
 import argparse
 import re
