@@ -272,6 +272,17 @@ def test_a_long_reply_pushes_no_snapshot_of_another_out():
     assert simulation.sequences[-1].choice.cached_tokens == 80
 
 
+def test_a_block_that_is_computed_again_outlasts_its_earlier_copy():
+    """Without a snapshot, the second request computes blocks that are cached, and then needs the rest of the pool."""
+    simulation = Simulation(10, 64, states=8)
+    for tokens in 40, 120:
+        simulation.add([1] * 30, tokens)
+        simulation.drain()
+    simulation.add(simulation.sequences[-1].tokens[:146], 1)
+    simulation.drain()
+    assert simulation.sequences[-1].choice.cached_tokens == 144
+
+
 def with_a_tile(simulation, tenant, tokens):
     tile = Tile(tenant.encode(), 1, 1, tokens, tenant.encode())
     return simulation.add([1] * (tokens + 2), 1, tenant=tenant, tiles=[tile])[0]

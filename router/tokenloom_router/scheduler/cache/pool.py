@@ -52,12 +52,16 @@ class BlockPool:
         return blocks
 
     def publish(self, block: int, key: bytes) -> bool:
-        """Offer a full block for sharing. Returns False if another already holds the same tokens."""
-        if key in self._block_of:
-            return False
+        """Offer a full block for sharing. Returns False if the pool already had the same tokens."""
+        if (other := self._block_of.get(key)) is not None:
+            if other not in self._cached:
+                return False
+            # This block takes its place. The other could be evicted, and leave a gap before the blocks that follow.
+            del self._cached[other], self._key_of[other]
+            self._free.append(other)
         self._block_of[key] = block
         self._key_of[block] = key
-        return True
+        return other is None
 
     def release(self, blocks: list[int], evict_first: bool = False) -> None:
         # Last first, so that a prefix outlives what follows it.

@@ -109,7 +109,10 @@ class StateTable:
         """Offer the snapshots of so many first tokens for sharing."""
         for end in [end for end in self._unnamed if end <= tokens]:
             slot, key = self._unnamed.pop(end), self._key(end // BLOCK_TOKENS)
-            if self._pool.find(key) is None:
+            if (earlier := self._pool.find(key)) is not None:  # It counts as used, since this one would have been new.
+                self._pool.hold([earlier])
+                self._pool.release_after_step(earlier)
+            else:
                 self._pool.publish(slot, key)
                 self._pool.unwritten[key] = end // BLOCK_TOKENS
                 if end >= self._known:
