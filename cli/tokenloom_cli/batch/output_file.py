@@ -1,7 +1,8 @@
 """The output, which is also the record of how far the batch has come.
 
 Replies are appended as they arrive, and failures only when every row has been tried. So what a run must do again, a
-line that a kill has torn and the rows that failed, is at the end of the file, and is simply cut off.
+line that a kill has torn and the rows that failed, is at the end of the file, and is simply cut off. Only a
+file that someone has sorted or joined needs to be written anew.
 """
 
 import codecs

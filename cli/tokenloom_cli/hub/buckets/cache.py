@@ -14,7 +14,7 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from multiprocessing.pool import ThreadPool
 from pathlib import Path, PurePosixPath
@@ -62,12 +62,14 @@ class Cache:
             if missing := [one for one in missing if not self.path(one).exists()]:
                 self._download(store, missing, show_progress)
 
-    def publish(self, objects: Mapping[str, Object], ref: str) -> Path:
-        """Makes a snapshot of fetched objects, under these names."""
+    def publish(self, objects: Mapping[str, Object], ref: str, check: Callable[[], None]) -> Path:
+        """Makes a snapshot of fetched objects, under these names. `check` may refuse one that is not yet in use."""
         blobs = {name: self.folder / "blobs" / self.path(one).readlink().name for name, one in objects.items()}
         # `hf cache` deletes by commit alone, so two URLs with the same files must not share one.
         commit = _digest((str(self._url), sorted((name, blob.name) for name, blob in blobs.items())))[:40]
         snapshot = self.folder / "snapshots" / commit
+        if self.latest(ref) != snapshot:
+            check()
         for name, blob in blobs.items():
             _link(snapshot / name, blob)
         # This comes last, so that a broken update leaves the old snapshot in use.

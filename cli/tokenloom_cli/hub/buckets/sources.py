@@ -122,8 +122,7 @@ def _synchronize(
         try:
             fetch(folder)
             folder.check_unchanged()
-            folder.check_intact()
-            return cache.publish(folder.fetched, ref)
+            return cache.publish(folder.fetched, ref, folder.check_intact)
         except ChangedError:
             if attempts == _ATTEMPTS:
                 raise
