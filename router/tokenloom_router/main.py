@@ -71,9 +71,9 @@ class Router:
             service = await self._make_service()
             await self._leader.open(service.deployment)
             supervisor.weights = Version.of(service).weights  # A host may have outlived a router, and its updates.
-            await supervisor.start(service.deployment.limits)
+            await supervisor.first_start(service.deployment.limits)
         else:  # The shards load while the launcher checks the files.
-            _, service = await asyncio.gather(supervisor.start(), self._make_service())
+            _, service = await asyncio.gather(supervisor.first_start(), self._make_service())
         self._lifecycle.begin(service)
         return service.adapters, service.deployment.adapters
 

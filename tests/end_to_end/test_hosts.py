@@ -46,9 +46,14 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
         expected, calm = alone(single, "lora"), stream_bits(single.stream("a", model="lora", **FIELDS))
     port = unused_port()
     with ExitStack() as stack:
+        lost = stack.enter_context(follower(model, port))
+        lost.fork_server.suspend()  # So that the first start cannot end before this host is lost.
+        stack.callback((server := leader(model, port, *adapters)).close)
+        server.log("Host 1 has joined")
+        lost.process.kill()
         # On another instruction set, if there is one.
         second = stack.enter_context(follower(model, port, "--kernel-path", "portable"))
-        server = stack.enter_context(leader(model, port, *adapters))
+        stack.enter_context(server)
         assert_same(in_a_crowd(server, "lora", crowd=8), expected)
 
         ports = {one.laddr.port for one in second.ranks[0].net_connections() if one.status == "LISTEN"}
@@ -66,9 +71,9 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
         eventually(lambda: len(server.logs("Refused the host")) == 2)
 
         stream = server.stream("a", model="lora", **FIELDS)
-        first = next(stream)
+        first, restarts = next(stream), server.restarts
         second.process.kill()
-        server.log("Restarting")
+        eventually(lambda: server.restarts > restarts)
         second = stack.enter_context(follower(model, port))
         assert stream_bits([first, *stream]) == calm
 

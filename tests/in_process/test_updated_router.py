@@ -1,9 +1,11 @@
 """The router's side of an update. Processes, failed loads and crashes are in end_to_end/test_updates.py."""
 
+import asyncio
 import gc
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -15,6 +17,7 @@ from tokenloom_cli.serve.models import check_trust
 from tokenloom_common.errors import FatalError
 from tokenloom_router.runtime.gate import Gate
 from tokenloom_router.runtime.service import Service
+from tokenloom_router.runtime.shards.hosts import Hosts
 
 SLOTS = 8
 
@@ -40,6 +43,23 @@ def test_calls_that_have_waited_are_not_refused_for_coming_together(folders, mon
         assert "the queue for the new weights is full" in refusal(server.generate, "a").details()
         endless.cancel()
         assert {one.result().details.fingerprint for one in waiting} == {update.result().fingerprint}
+
+
+def test_a_server_is_not_ready_while_its_update_waits_for_a_host(folders, monkeypatch):
+    returns, stop = [], Hosts.stop
+
+    async def stop_and_leave(hosts, unload):
+        await stop(hosts, unload)
+        hosts.leave(0, send := hosts._present[0])
+        returns.append(partial(asyncio.get_running_loop().call_soon_threadsafe, hosts.arrive, 0, send))
+
+    with Embedded(folders[0], "--admin-key", ADMIN_KEY) as server:
+        monkeypatch.setattr(Hosts, "stop", stop_and_leave)
+        update = server.begin_update(source=folders[1])
+        eventually(lambda: server.probes("readiness") == (False, 503))
+        returns.pop()()
+        assert update.result().fingerprint == server.generate("a", max_new_tokens=1).details.fingerprint
+        assert server.probes("readiness") == (True, 200)
 
 
 def test_a_model_that_would_fail_chat_calls_is_refused(folders, tmp_path):

@@ -177,7 +177,7 @@ class Lifecycle:
         return deployment
 
     async def _switch(self, old: Version, new: Version) -> None:
-        """The server stays ready, since its callers only wait."""
+        """The server stays ready, since its callers only wait, unless it also has to wait for a host."""
         self._switching = True
         try:
             try:
@@ -237,7 +237,7 @@ class Lifecycle:
 
     async def _announce(self) -> None:
         gate, wanted = self._listeners.gate, self._offering and not self._stopping.is_set()
-        up = self.supervisor.up or self._switching
+        up = self.supervisor.up or (self._switching and not self._hosts.absent)
         if self._giving_up and (up or not wanted):
             self._giving_up.cancel()
             self._giving_up = None

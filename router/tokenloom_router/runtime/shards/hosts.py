@@ -20,6 +20,7 @@ class Hosts:
         self._up: dict[int, wire.Report] = {}
         self._changed = asyncio.Event()
         self.failures: list[wire.Report] = []  # Of the latest start, in order.
+        self.lost = False  # Whether a host left while it had ranks of that start.
         self._preparing = 0
         self._prepared: dict[int, wire.Prepared] = {}
 
@@ -42,6 +43,7 @@ class Hosts:
     def leave(self, host: int, send: Send) -> None:
         if self._present.get(host) == send:
             del self._present[host]
+            self.lost |= host in self._live
             self._prepared.setdefault(host, wire.Prepared(failure=f"host {host} is gone"))
             self._changed.set()
             self.report(host, wire.Report(start=self._start, down=True, failure=f"host {host} is gone"))
@@ -60,7 +62,7 @@ class Hosts:
         self._changed.set()
 
     async def gather(self) -> None:
-        self.failures = []
+        self.failures, self.lost = [], False
         await self._until(lambda: not self.absent)
 
     async def start(self, order: wire.Order) -> list[tuple[str, str]]:

@@ -32,8 +32,20 @@ class ShardSupervisor:
         self.up = False
         self.restarts = 0
 
-    async def start(self, limits: Limits | None = None) -> None:
-        """One attempt. Other hosts need the `limits`."""
+    async def first_start(self, limits: Limits | None = None) -> None:
+        """A load that fails would fail again, but a host that is lost may come back. Other hosts need the `limits`."""
+        policy = RestartPolicy(self._settings.max_restarts)
+        while True:
+            try:
+                return await self.start(limits)
+            except FatalError as error:
+                if not self._hosts.lost:
+                    raise
+                cause = str(error)
+            await self._pause(policy, cause)
+
+    async def start(self, limits: Limits | None) -> None:
+        """One attempt."""
         try:
             await self._start(limits)
         except ShardError as error:
@@ -58,11 +70,7 @@ class ShardSupervisor:
             blamed = engine.recover(any(failure.out_of_memory for failure in self._hosts.failures))
             if shrunk := engine.scheduler.step_rows < rows:
                 cause += f"; steps now have at most {engine.scheduler.step_rows} tokens"
-            if (pause := policy.pause_after(engine.completed_steps > steps, blamed, shrunk)) is None:
-                raise FatalError(f"{cause}; gave up after {policy.in_a_row} restarts, see --max-restarts")
-            logger.bind(pause=pause).warning(f"Restarting the shards in {pause} s: {cause}")
-            self.restarts += 1
-            await asyncio.sleep(pause)
+            await self._pause(policy, cause, engine.completed_steps > steps, blamed, shrunk)
 
     async def stop(self, unload: bool = False) -> None:
         """Without `unload`, the hosts keep the weights for the next start."""
@@ -76,6 +84,16 @@ class ShardSupervisor:
             if shards:
                 await shards.close()
 
+    async def _pause(
+        self, policy: RestartPolicy, cause: str, progressed: bool = False, blamed: bool = False, shrunk: bool = False
+    ) -> None:
+        """Before a restart. Raises if there is to be none."""
+        if (pause := policy.pause_after(progressed, blamed, shrunk)) is None:
+            raise FatalError(f"{cause}; gave up after {policy.in_a_row} restarts, see --max-restarts")
+        logger.bind(pause=pause).warning(f"Restarting the shards in {pause} s: {cause}")
+        self.restarts += 1
+        await asyncio.sleep(pause)
+
     @property
     def _absent(self) -> str:
         return ", ".join(f"host {host}" for host in self._hosts.absent)
@@ -84,6 +102,8 @@ class ShardSupervisor:
         settings, order = self._settings, wire.Order(weights=self.weights)
         if settings.cluster and self._hosts.absent:
             logger.info(f"Waiting for {self._absent} to join on port {settings.cluster.port}")
+        if self._hosts.absent:
+            await self._on_change()
         try:
             async with asyncio.timeout(settings.startup_timeout):
                 await self._hosts.gather()
@@ -95,8 +115,9 @@ class ShardSupervisor:
             order.store_port, order.limits = _unused_port(), json.dumps(asdict(limits)).encode()
         try:
             # On one host, the first order also waits for the model's download, which has no limit.
-            limit = settings.startup_timeout + _ANSWER_SECONDS if limits else None
-            ranks = await asyncio.wait_for(self._hosts.start(order), limit)
+            # `wait_for` would run it in a later turn of the loop, by when a host may have left again.
+            async with asyncio.timeout(settings.startup_timeout + _ANSWER_SECONDS if limits else None):
+                ranks = await self._hosts.start(order)
         except TimeoutError:
             raise ShardError("a launcher did not answer the order to start") from None
         self._shards = Shards(ranks, settings.step_timeout)
