@@ -80,7 +80,7 @@ class Embedded(Calls):
             self.plan = plan = plan_of(*self._arguments)
             self._store = AdapterStore(plan.settings, plan.model, plan.size)
             adapters = tuple(self._store.at_start(*entry) for entry in plan.settings.lora_adapters)
-            deployment = plan.deployment(WeightFiles(plan.files, 1).digests(), adapters)
+            deployment = _deployment(plan, adapters)
             self._name, self._plans = deployment.model_id, {deployment.fingerprint: plan}
             self._load()
             stack.callback(self._unload)
@@ -109,7 +109,7 @@ class Embedded(Calls):
                 pass
             case wire.Order() if message.HasField("prepare"):
                 plan = plan_of(replace(self.plan.settings, model_id=message.prepare.weights.source))
-                found = replace(plan.deployment(WeightFiles(plan.files, 1).digests(), ()), model_id=self._name)
+                found = replace(_deployment(plan), model_id=self._name)
                 self._plans[found.fingerprint] = plan
                 prepared = wire.Prepared(id=message.prepare.id, fingerprint=found.fingerprint)
                 self._to_router.put(found)
@@ -173,6 +173,12 @@ class Embedded(Calls):
 
         routing = asyncio.run_coroutine_threadsafe(route(), _loop())
         return stop
+
+
+def _deployment(plan, adapters=()):
+    """Steps are not timed, or the machine's load would decide whether a test gets draft tokens."""
+    deployment = plan.deployment(WeightFiles(plan.files, 1).digests(), adapters)
+    return replace(deployment, speculation=deployment.speculation and replace(deployment.speculation, timed=False))
 
 
 @functools.cache

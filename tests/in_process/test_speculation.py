@@ -2,6 +2,8 @@
 
 import json
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -202,6 +204,20 @@ def test_a_new_sequence_learns_from_the_misses_of_earlier_ones():
 
 def test_a_full_batch_gets_no_drafts():
     assert run(DRAFTED, streams=16, tokens=40).scheduler.draft_tokens == 0
+
+
+@pytest.mark.parametrize(("row_seconds", "streams", "drafts"), [(0.5, 6, False), (0.001, 20, True)])
+def test_the_times_of_steps_overturn_the_first_guess_of_what_is_full(row_seconds, streams, drafts, monkeypatch):
+    simulation = Simulation(2000, 512, speculation=replace(DRAFTED, timed=True))
+    clock = SimpleNamespace(monotonic=lambda: len(simulation.steps) + row_seconds * rows(simulation, draft=False))
+    monkeypatch.setattr("tokenloom_router.runtime.engine.time", clock)
+    simulation.add([99] * 200, 2)
+    simulation.drain()
+    for index in range(streams):
+        simulation.add([index] * 4, 8)
+    simulation.drain()
+    guessed = run(DRAFTED, streams, tokens=8)
+    assert [one.scheduler.draft_tokens > 0 for one in (simulation, guessed)] == [drafts, not drafts]
 
 
 def test_the_draft_model_reads_a_shared_prefix_once():
