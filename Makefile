@@ -42,7 +42,7 @@ test kernel-check: SELECTION := -m 'not extended'
 # A third worker fills the time that the others spend waiting for timeouts. The files keep their order, so the
 # quick unit tests come last and the workers end together.
 test test-all: install build/clients/.installed build/llama.cpp/.fetched
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore tests/end_to_end/test_deploy.py --ignore tests/gpu $(SELECTION) $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --ignore tests/deploy --ignore tests/gpu $(SELECTION) $(ARGS)
 
 # The triton backend without a GPU. ARGS="-m ''" adds the extended tests.
 kernel-check: install
@@ -97,4 +97,4 @@ build/tools/.installed: deploy/install_tools.sh
 	touch $@
 
 check-deploy: install build/tools/.installed
-	PATH="$$PATH:$(CURDIR)/build/tools/bin" $(BIN)/pytest tests/end_to_end/test_deploy.py $(ARGS)
+	PATH="$$PATH:$(CURDIR)/build/tools/bin" $(BIN)/pytest tests/deploy $(ARGS)

@@ -156,6 +156,10 @@ def helm(*command, values, chart=CHART, env=None):
     return subprocess.run(words, input=text, env=env, capture_output=True, text=True, timeout=300)
 
 
+def promtool(*command, input=""):
+    return subprocess.run(["promtool", *command], input=input, capture_output=True, text=True, timeout=300)
+
+
 def render(values, chart=CHART):
     result = helm("template", "llm", "--namespace", "default", "--kube-version", OLDEST, values=values, chart=chart)
     assert result.returncode == 0, result.stderr

@@ -13,7 +13,7 @@ import psutil
 from google.rpc import error_details_pb2, status_pb2
 from grpc_status import rpc_status
 
-from servers import PATIENCE, Server
+from servers import PATIENCE, Server, free_ports
 from tokenloom import AsyncClient, Client
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 
@@ -168,18 +168,13 @@ def connecting():
         yield connect
 
 
-def free_ports(host, count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((host, 0))).getsockname()[1] for _ in range(count)]
-
-
 class Replicas:
     """Servers with one port, as pods have. Each goes by its host's name."""
 
     def __init__(self, model, count, *flags):
         self._model, self._flags = model, flags
         self.hosts = [f"127.0.0.{2 + at}" for at in range(count)]
-        self.port, self.http_port = free_ports(self.hosts[0], 2)
+        self.port, self.http_port = free_ports(2, self.hosts[0])
         self.addresses = [f"{host}:{self.port}" for host in self.hosts]
         self.servers = {}
 

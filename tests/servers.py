@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -45,6 +46,15 @@ def eventually(condition, seconds=PATIENCE):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
     return value
+
+
+def free_ports(count, host="127.0.0.1"):
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((host, 0))).getsockname()[1] for _ in range(count)]
+
+
+def free_port(host="127.0.0.1"):
+    return free_ports(1, host)[0]
 
 
 def launcher(*arguments, env=None, input=None):

@@ -22,7 +22,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from fake_store import BUCKET, KEY_ID, SECRET, environment
-from servers import LAUNCHER, SMOL, Server, bits, eventually, launcher
+from servers import LAUNCHER, SMOL, Server, bits, eventually, free_port, free_ports, launcher
 from tokenloom_cli.hub.snapshots import resolve
 
 PREFIX, WEIGHTS = "runs/lr=3e-4 é+1", "model.safetensors"
@@ -72,11 +72,6 @@ class _Connection(socketserver.BaseRequestHandler):
             store.shutdown(socket.SHUT_WR)
 
 
-def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
-
-
 def seaweedfs(folder):
     ports = free_ports(8)
     keys = [{"accessKey": KEY_ID, "secretKey": SECRET}]
@@ -90,7 +85,7 @@ def seaweedfs(folder):
 
 
 def rclone(folder):
-    (port,) = free_ports(1)
+    port = free_port()
     return ["rclone", "serve", "s3", folder, f"--addr=127.0.0.1:{port}", f"--auth-key={KEY_ID},{SECRET}"], port
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import httpx2
 
-from replicas import Replicas, free_ports, name_server
-from servers import PATIENCE, SMOL, eventually
+from replicas import Replicas, name_server
+from servers import PATIENCE, SMOL, eventually, free_ports
 from tokenloom import Client
 
 CONVERSATIONS, TURNS = 30, 6
@@ -107,7 +107,7 @@ def converse(call, target, system, at_once, halfway=None):
 @contextlib.contextmanager
 def haproxy(replicas, dns):
     """Yields its gRPC address and an HTTP client. Only the ports and the name server differ from the page's."""
-    grpc_port, http_port = free_ports("127.0.0.1", 2)
+    grpc_port, http_port = free_ports(2)
     config = re.search(r"```haproxy\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
     ours = {
         "parse-resolv-conf": f"nameserver ours {dns}",

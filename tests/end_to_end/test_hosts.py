@@ -1,7 +1,6 @@
 """Shards on several hosts, each with a launcher of its own."""
 
 import os
-import socket
 import subprocess
 from contextlib import ExitStack, contextmanager
 
@@ -12,15 +11,10 @@ import checkpoints
 import peft_adapters
 from comparing import alone, assert_same, in_a_crowd
 from embedded import Embedded, failure
-from servers import ADMIN_KEY, PATIENCE, Server, eventually, refusal, stream_bits
+from servers import ADMIN_KEY, PATIENCE, Server, eventually, free_port, refusal, stream_bits
 
 SECRET = "known to both hosts"
 FIELDS = {"max_new_tokens": 100, "ignore_eos": True, "temperature": 1, "seed": 1, "logprobs": True}
-
-
-def unused_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager
@@ -44,7 +38,7 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
     (model, *adapters), _ = peft_adapters.serve("llama", tmp_path)
     with Embedded(model, *adapters) as single:
         expected, calm = alone(single, "lora"), stream_bits(single.stream("a", model="lora", **FIELDS))
-    port = unused_port()
+    port = free_port()
     with ExitStack() as stack:
         lost = stack.enter_context(follower(model, port))
         lost.fork_server.suspend()  # So that the first start cannot end before this host is lost.
@@ -86,7 +80,7 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
 def test_a_long_outage_turns_new_calls_away_and_hosts_follow_their_leader_to_new_weights_and_back(
     tiny, tiny_folder, tmp_path
 ):
-    port, first = unused_port(), stream_bits(tiny.stream("a", **FIELDS))
+    port, first = free_port(), stream_bits(tiny.stream("a", **FIELDS))
     with Embedded(trained := checkpoints.trained(tiny_folder, tmp_path / "trained")) as single:
         calm = stream_bits(single.stream("a", **FIELDS))
     assert calm != first

@@ -18,8 +18,8 @@ import trustme
 
 import tokenloom
 from embedded import Embedded
-from replicas import connecting, fault, free_ports, name_server
-from servers import PATIENCE, eventually
+from replicas import connecting, fault, name_server
+from servers import PATIENCE, eventually, free_port
 from tokenloom import AsyncClient, Client, Infill
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
@@ -75,7 +75,7 @@ def refusal(**how):
 
 @contextlib.contextmanager
 def three_replicas(credentials=None):
-    (port,) = free_ports(HOSTS[0], 1)
+    port = free_port(HOSTS[0])
     with contextlib.ExitStack() as stack:
         fleet = {host: Replica(host, port, credentials) for host in HOSTS}
         for replica in fleet.values():
@@ -348,7 +348,7 @@ def test_a_plain_name_is_looked_up_by_the_system(connect, fleet, system_lookups,
 
 def test_a_lookup_that_hangs_holds_no_call_for_long(connect, system_lookups, monkeypatch):
     monkeypatch.setattr("tokenloom._names.WAIT_SECONDS", 0.05)
-    replica = Replica("127.0.0.1", *free_ports("127.0.0.1", 1), None)
+    replica = Replica("127.0.0.1", free_port(), None)
     try:
         assert connect(replica.address.replace("127.0.0.1", "localhost")).generate(START).text == replica.host
     finally:
@@ -368,7 +368,7 @@ def test_an_async_stream_can_be_cancelled_during_a_lookup(fleet, system_lookups)
 
 def test_an_http_proxy_is_not_bypassed_and_an_exempt_name_stays_exempt(fleet, system_lookups, monkeypatch):
     system_lookups.set()
-    monkeypatch.setenv("grpc_proxy", "http://127.0.0.1:{}".format(*free_ports("127.0.0.1", 1)))
+    monkeypatch.setenv("grpc_proxy", f"http://127.0.0.1:{free_port()}")
     monkeypatch.setenv("no_proxy", "other.test")
     with Client(f"localhost:{port_of(fleet)}") as client, pytest.raises(tokenloom.UnavailableError):
         client.generate(START)

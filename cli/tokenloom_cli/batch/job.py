@@ -2,6 +2,7 @@
 
 import json
 import time
+from typing import Any
 
 from loguru import logger
 
@@ -29,8 +30,8 @@ class Job:
         self._template_time = int(time.time())
         self._fingerprints: dict[str, str] = {}  # By the model that rows ask for, since each adapter has its own.
         self._given_up = 0
-        for entry in output.recorded():
-            self._take_up(entry)
+        for entry, reply in output.recorded():
+            self._take_up(entry, reply)
         if done := self.progress.done:
             logger.info(f"{output.path} already has {done:,} of the {rows:,} rows")
         for line in index.failures():
@@ -76,14 +77,13 @@ class Job:
                 raise FatalError(summary)
             logger.warning(summary)
 
-    def _take_up(self, entry: Entry) -> None:
+    def _take_up(self, entry: Entry, reply: dict[str, Any]) -> None:
         if not (row := self._index.mark_written(entry.id)):
             raise FatalError(self._misfit(entry))
-        assert entry.reply is not None
         self.progress.replies += 1
-        self._fingerprints.setdefault(row.model, entry.reply.get("system_fingerprint", ""))
+        self._fingerprints.setdefault(row.model, reply.get("system_fingerprint", ""))
         if row.takes_template_time:
-            self._template_time = entry.reply.get("template_time", self._template_time)
+            self._template_time = reply.get("template_time", self._template_time)
 
     def _misfit(self, entry: Entry) -> str:
         where = f"{self.output.path}, line {entry.line}: the row {json.dumps(entry.custom_id):.200}"

@@ -61,7 +61,7 @@ class OutputFile:
     def close(self) -> None:
         self._file.close()
 
-    def recorded(self) -> Iterator[Entry]:
+    def recorded(self) -> Iterator[tuple[Entry, dict[str, Any]]]:
         """The replies. They stay, and the first write removes everything else."""
         after_a_failure = False
         for entry in self._entries():
@@ -69,7 +69,7 @@ class OutputFile:
                 after_a_failure = True
             else:
                 self._kept, self._mixed = entry.end, after_a_failure
-                yield entry
+                yield entry, entry.reply
 
     def append(self, line: bytes) -> None:
         with self._writing():

@@ -1,23 +1,12 @@
-"""The Helm chart: what it renders is valid, and its pods serve. `make check-deploy` runs this."""
+"""The Helm chart: what it renders is valid, and says what its values do."""
 
-import contextlib
 import json
 import re
 import shutil
-import signal
-import socket
-import ssl
-import subprocess
-from pathlib import Path
 
-import grpc
-import httpx2
 import kubernetes_validate
 import pytest
-import trustme
 import yaml
-import zmq
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from charts import (
     CHART,
@@ -32,17 +21,15 @@ from charts import (
     POOLED,
     RELEASED,
     ROUTED,
-    SECRETS,
     SEVERAL,
     VARIANTS,
     helm,
     pod_templates,
+    promtool,
     render,
     specs,
 )
-from fake_hub import FakeHub
-from servers import LAUNCHER, PATIENCE, eventually, refusal, request
-from tokenloom.v1 import generation_pb2_grpc as pb_grpc
+from kubelet import expanded
 
 # These have no schema here, so each is listed with the fields that its spec may have. drills/cluster.py checks more.
 CUSTOM_KINDS = {
@@ -59,11 +46,6 @@ CUSTOM_KINDS = {
     ("inference.networking.k8s.io/v1", "InferencePool"): {"selector", "targetPorts", "endpointPickerRef"},
 }
 OTHER = {"model": {"id": "team/other"}}
-POD_IP = "10.1.2.3"
-
-
-def run(*command, input):
-    return subprocess.run(command, input=input, capture_output=True, text=True, timeout=PATIENCE)
 
 
 def named(resources, kind):
@@ -86,111 +68,6 @@ def validate(resources, version=NEWEST):
             resource = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": resource["metadata"]}
         # Unlike the command, which only warns, this raises for a kind that it does not know.
         kubernetes_validate.validate(resource, version, strict=True)
-
-
-def expanded(text, variables):
-    """As the kubelet reads an argument or a variable."""
-    return re.sub(r"\$\$|\$\((\w+)\)", lambda match: variables.get(match[1], match[0]) if match[1] else "$", text)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
-
-
-class Pod:
-    """Does the kubelet's work for one pod, with folders for its volumes and free loopback ports for its own."""
-
-    ADDRESSES = {
-        "GRPC_PORT": "grpc_address",
-        "PORT": "http_address",
-        "TOKENLOOM_PROBE_PORT": "probe_address",
-        "PROMETHEUS_PORT": "metrics_address",
-    }
-
-    def __init__(self, template, folder, secrets, injected=None):
-        self.spec, self.folder, self.secrets, self.injected = template["spec"], folder, secrets, injected or {}
-        (self.container,) = self.spec["containers"]
-        for volume in self.spec["volumes"]:
-            (folder / volume["name"]).mkdir(parents=True)
-            if secret := volume.get("secret"):
-                for item in secret["items"]:
-                    (folder / volume["name"] / item["path"]).write_bytes(secrets[secret["secretName"]][item["key"]])
-
-    def _start(self, container):
-        assert "command" not in container, "the image's entrypoint runs"
-        mounts = {mount["mountPath"]: str(self.folder / mount["name"]) for mount in container["volumeMounts"]}
-        env = {"HOME": mounts["/tmp"], "HOSTNAME": "llm-0"} | self.injected
-        for variable in container["env"]:
-            if source := variable.get("valueFrom", {}).get("secretKeyRef"):
-                value = self.secrets[source["name"]][source["key"]].decode()
-            elif field := variable.get("valueFrom", {}).get("fieldRef"):
-                value = {"status.podIP": POD_IP}[field["fieldPath"]]
-            else:
-                value = expanded(variable["value"], env)
-            if value.startswith("/"):
-                mount = next((path for path in mounts if Path(value).is_relative_to(path)), None)
-                # A path on no volume can be neither read nor made.
-                value = value.replace(mount, mounts[mount], 1) if mount else f"/dev/null{value}"
-            env[variable["name"]] = value
-        self._ports = {int(env[variable]): address for variable, address in self.ADDRESSES.items()}
-        env |= dict.fromkeys(self.ADDRESSES, "0")
-        if endpoint := env.get("TOKENLOOM_KV_EVENTS_ENDPOINT"):
-            host, _, port = endpoint.rpartition(":")
-            self.events = {int(port): (free := free_port())}
-            env["TOKENLOOM_KV_EVENTS_ENDPOINT"] = f"{host}:{free}"
-        arguments = [expanded(argument, env).replace("=0.0.0.0", "=127.0.0.1") for argument in container["args"]]
-        with (self.folder / "log").open("w") as log:
-            return subprocess.Popen([LAUNCHER, *arguments], env=env, stderr=log)
-
-    def initialize(self):
-        for container in self.spec["initContainers"]:
-            assert self._start(container).wait(PATIENCE) == 0, self.log()
-
-    @contextlib.contextmanager
-    def running(self):
-        self.process = self._start(self.container)
-        try:
-            yield
-        finally:
-            self.process.send_signal(signal.SIGINT)  # Which, unlike SIGTERM, waits for no drain.
-            status = self.process.wait(PATIENCE)
-        assert status == 0, self.log()
-
-    def log(self):
-        return (self.folder / "log").read_text()
-
-    def address(self, port):
-        """Where a port of the container, given by number or by name, really is."""
-        port = {one["name"]: one["containerPort"] for one in self.container["ports"]}.get(port, port)
-
-        def logged():
-            assert self.process.poll() is None, self.log()
-            lines = map(json.loads, self.log().split("\n")[:-1])
-            return next((line[self._ports[port]] for line in lines if "grpc_address" in line), None)
-
-        return eventually(logged)
-
-    def probe(self, kind):
-        """With no TLS and no key."""
-        probe = self.container[f"{kind}Probe"]["grpc"]
-        with grpc.insecure_channel(self.address(probe["port"])) as channel:
-            question = health_pb2.HealthCheckRequest(service=probe["service"])
-            answer = health_pb2_grpc.HealthStub(channel).Check(question, timeout=PATIENCE, wait_for_ready=True)
-        return answer.status == answer.SERVING
-
-
-def behind_service(resources, pod, port):
-    """The address to which the headless Service sends a port."""
-    (service,) = [spec for spec in specs(resources, "Service") if spec.get("clusterIP") == "None"]
-    return pod.address(next(one["targetPort"] for one in service["ports"] if one["name"] == port))
-
-
-@pytest.fixture(scope="module")
-def hub(tiny_folder):
-    with FakeHub(tiny_folder) as hub:
-        yield hub
-        hub.shutdown()
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -500,114 +377,5 @@ def test_the_alerts_fire_for_a_sick_server_and_not_for_a_healthy_one(tmp_path):
     cases = {"rule_files": ["rules.yaml"], "tests": [case(sick=True), case(sick=False)]}
     (tmp_path / "cases.yaml").write_text(yaml.safe_dump(cases))
     for command, file in ("check", "rules.yaml"), ("test", "cases.yaml"):
-        result = run("promtool", command, "rules", tmp_path / file, input="")
+        result = promtool(command, "rules", tmp_path / file)
         assert result.returncode == 0, result.stdout + result.stderr
-
-
-def test_a_pod_with_every_secret_downloads_serves_is_scraped_and_drains(hub, tmp_path):
-    # So long a delay that the server is still draining when the test looks.
-    values = {"env": {"HF_ENDPOINT": hub.url}, "shutdown": {"drainDelaySeconds": 600}}
-    resources = render(MONITORED | POOLED | values | {"secrets": SECRETS | POOLED["secrets"]})
-    authority = trustme.CA()
-    ours, theirs = authority.issue_cert("127.0.0.1"), authority.issue_cert("caller", common_name="search")
-    secrets = {
-        "hub": {"token": b"hf_token"},
-        "callers": {"keys": b"search=the-key-of-search\n"},
-        "admin": {"key": b"the-key-of-the-admin\n"},
-        "certificate": {"tls.crt": ours.cert_chain_pems[0].bytes(), "tls.key": ours.private_key_pem.bytes()},
-        "events": {"secret": b"sixteen letters, or more"},
-        "authority": {"ca.crt": authority.cert_pem.bytes()},
-    }
-    pod = Pod(*pod_templates(resources), tmp_path, secrets)
-    hub.requests.clear()
-    pod.initialize()
-    assert "model.safetensors" in hub.downloads()
-    hub.requests.clear()
-
-    with pod.running():
-        assert pod.probe("startup")
-        eventually(lambda: pod.probe("readiness"))
-        assert pod.probe("liveness")
-        assert hub.requests == []
-
-        def generate(*identity, key="the-key-of-search"):
-            credentials = grpc.ssl_channel_credentials(authority.cert_pem.bytes(), *identity)
-            with grpc.secure_channel(behind_service(resources, pod, "grpc"), credentials) as channel:
-                return pb_grpc.TextGenerationStub(channel).Generate(
-                    request([1, 2, 3], max_new_tokens=4),
-                    timeout=PATIENCE,
-                    metadata=[("authorization", f"Bearer {key}")],
-                )
-
-        identity = theirs.private_key_pem.bytes(), theirs.cert_chain_pems[0].bytes()
-        assert generate(*identity).choices
-        assert refusal(generate, *identity, key="another").code() == grpc.StatusCode.UNAUTHENTICATED
-        assert refusal(generate).code() == grpc.StatusCode.UNAVAILABLE
-
-        context = ssl.create_default_context()
-        authority.configure_trust(context)
-        theirs.configure_cert(context)
-        with httpx2.Client(verify=context, trust_env=False, timeout=PATIENCE) as http:
-            url = f"https://{behind_service(resources, pod, 'http')}/v1/completions"
-            headers = {"authorization": "Bearer the-key-of-search"}
-            assert http.post(url, headers=headers, json={"prompt": [1], "max_tokens": 4}).status_code == 200
-            (endpoint,) = specs(resources, "ServiceMonitor")[0]["endpoints"]
-            check_metrics(
-                http.get(f"http://{behind_service(resources, pod, endpoint['port'])}/metrics").text, resources
-            )
-            check_pool(http, pod, resources)
-
-        pod.process.terminate()
-        eventually(lambda: not pod.probe("readiness"))
-        assert pod.probe("liveness")
-        assert generate(*identity).choices
-
-
-def check_pool(http, pod, resources):
-    """llm-d reads metrics from the pool's port with no key, and events from 5557 under the pod's address."""
-    (target,) = specs(resources, "InferencePool")[0]["targetPorts"]
-    metrics = http.get(f"https://{pod.address(target['number'])}/metrics").text
-    read = {"num_requests_waiting", "num_requests_running", "kv_cache_usage_perc", "cache_config_info"}
-    assert read <= set(re.findall(r"^vllm:(\w+)", metrics, re.MULTILINE))
-    with zmq.Context() as context, context.socket(zmq.SUB) as subscriber:
-        subscriber.rcvtimeo, subscriber.linger = int(PATIENCE * 1000), 0
-        subscriber.subscribe("kv@")
-        subscriber.connect(f"tcp://127.0.0.1:{pod.events[5557]}")
-        assert subscriber.recv_multipart()[0].decode() == f"kv@{POD_IP}:{target['number']}@team/model"
-
-
-def check_metrics(text, resources):
-    """promtool parses them and objects only to names that dashboards dictate. The chart reads none that is missing."""
-    result = run("promtool", "check", "metrics", input=text)
-    dictated = r"vllm:\w+ metric names should not contain ':'"
-    assert [line for line in result.stderr.splitlines() if not re.fullmatch(dictated, line)] == []
-    assert result.returncode == 3  # For lint alone. A parsing error gives 1.
-
-    readers = json.dumps(specs(resources, "PrometheusRule") + specs(resources, "HorizontalPodAutoscaler"))
-    read = set(re.findall(r"(?:tokenloom_|tgi_|vllm:)\w+", readers))
-    assert {"tgi_queue_size", "tokenloom_ready"} <= read <= set(re.findall(r"^[\w:]+", text, re.MULTILINE))
-    assert 'tenant="search"' in text
-
-
-def test_a_leader_and_its_worker_serve(hub, tmp_path):
-    env = {"HF_ENDPOINT": hub.url, "MASTER_PORT": str(free_port())}
-    resources = render(HOSTS | {"env": env, "shutdown": {"drainDelaySeconds": 0}})
-    (group,) = specs(resources, "LeaderWorkerSet")
-    injected = {"LWS_LEADER_ADDRESS": "127.0.0.1", "LWS_GROUP_SIZE": str(group["leaderWorkerTemplate"]["size"])}
-    secrets = {"cluster": {"secret": b"sixteen letters, or more"}}
-    leader, worker = [
-        Pod(template, tmp_path / str(rank), secrets, injected | {"LWS_WORKER_INDEX": str(rank)})
-        for rank, template in enumerate(pod_templates(resources))
-    ]
-    leader.initialize()
-    with leader.running():
-        worker.initialize()
-        assert [leader.probe(kind) for kind in ("startup", "liveness", "readiness")] == [True, True, False]
-        with worker.running():
-            eventually(lambda: leader.probe("readiness"))
-            with grpc.insecure_channel(behind_service(resources, leader, "grpc")) as channel:
-                assert (
-                    pb_grpc.TextGenerationStub(channel)
-                    .Generate(request([1], max_new_tokens=4), timeout=PATIENCE)
-                    .choices
-                )
