@@ -1,8 +1,11 @@
 import gc
 import os
+import random
 import shutil
+from unittest import mock
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from loguru import logger
 
@@ -23,6 +26,15 @@ def pytest_collection_finish():
     """Otherwise collections walk all that torch and transformers imported, again and again."""
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """A test draws the same numbers in every run, and so does a server in this process for a request with no seed."""
+    random.seed(0)
+    torch.default_generator.manual_seed(0)
+    with mock.patch("secrets.randbelow", random.Random(0).randrange):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,9 @@ SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Generous, because a deadline here only turns a hang into a failure.
 PATIENCE = 120
 ADMIN_KEY = "for-operators"
+FEIGNING = {"PYTHONPATH": str(Path(__file__).with_name("faults"))}
+# For a test that counts on draft tokens, which a server gives up if the machine's load makes them look dear.
+UNTIMED = FEIGNING | {"UNTIMED": "1"}
 
 
 def extended(*values):

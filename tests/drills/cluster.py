@@ -11,7 +11,6 @@ import copy
 import json
 import os
 import secrets
-import socket
 import subprocess
 import tempfile
 import time
@@ -21,6 +20,7 @@ from pathlib import Path
 import trustme
 
 from charts import CHART, EVERYTHING, RELEASED, SEVERAL, VARIANTS, helm, pod_templates, render
+from servers import free_ports
 
 RELEASED_COMMIT = "69d4dd9"
 # Kind, what to replace in its JSON, with what, and a word of the refusal. These show that each kind is really checked.
@@ -44,9 +44,7 @@ class Cluster:
 
     @contextlib.contextmanager
     def running(self):
-        with contextlib.ExitStack() as stack:
-            sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
-            store, peer, port = [one.getsockname()[1] for one in sockets]
+        store, peer, port = free_ports(3)
         self._write_credentials(port)
         store, peer = f"http://127.0.0.1:{store}", f"http://127.0.0.1:{peer}"
         etcd = {

@@ -6,7 +6,6 @@ import random
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import pytest
@@ -20,7 +19,7 @@ from drills import chaos
 from embedded import Embedded
 from faults.sitecustomize import GREEDY, MOST_ROWS, POISON
 from peft_adapters import configs, make
-from servers import PATIENCE, Server, bits, eventually, is_alive, refusal, request, stream_bits
+from servers import FEIGNING, PATIENCE, UNTIMED, Server, bits, eventually, is_alive, refusal, request, stream_bits
 from simulation import Simulation
 from tokenloom_common.config import Adapter
 from tokenloom_router.errors import InvalidArgumentError
@@ -28,7 +27,7 @@ from tokenloom_router.requests.request import LoadedAdapter
 from tokenloom_router.runtime.loaded_adapters import LoadedAdapters
 from tokenloom_router.runtime.shards.restarts import RestartPolicy
 
-FAULTY = {"PYTHONPATH": str(Path(__file__).parents[1] / "faults")}
+FAULTY = FEIGNING | {"FAULTY": "1"}
 
 
 @pytest.mark.parametrize(("exchange", "kills", "stops"), [("--shared-memory", 20, 1), ("--no-shared-memory", 4, 0)])
@@ -50,7 +49,7 @@ def test_a_quantized_hybrid_with_its_draft_head_and_a_beam_search_keep_their_bit
     flags = "--quantize", "int4", "--kv-cache-dtype", "int8"
     with Embedded(tmp_path, *flags, "--speculate", 0) as server:
         (calm, _), found = chaos.run(server, requests), bits(server.generate("a", **search))
-    with Server(tmp_path, *flags, "--num-shard", 2) as server:
+    with Server(tmp_path, *flags, "--num-shard", 2, env=UNTIMED) as server:
         searching = server.stub.Generate.future(request("a", **search), timeout=PATIENCE)
         rounds, _ = chaos.run(server, requests, [(signal.SIGKILL, None)] * 6, random.Random(0))
         assert (rounds, bits(searching.result())) == (calm * len(rounds), found)
@@ -66,7 +65,7 @@ def test_embeddings_keep_their_bits_through_kills_on_a_shard_for_each_numa_node(
         calm = server.embed(texts)
     prefix = "taskset", "--cpu-list", ",".join(map(str, cpus))
     with (
-        Server(tmp_path, env=FAULTY | {"NODE_FOR_EACH_CPU": "1"}, prefix=prefix) as server,
+        Server(tmp_path, env=FEIGNING | {"NODE_FOR_EACH_CPU": "1"}, prefix=prefix) as server,
         ThreadPoolExecutor() as pool,
     ):
         call = pool.submit(server.embed, texts)

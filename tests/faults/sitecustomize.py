@@ -6,7 +6,7 @@ import sys
 POISON, GREEDY = 399, 398  # Tokens that crash a shard, and that run it out of memory.
 MOST_ROWS = 150
 
-if "tokenloom_server.main" in sys.orig_argv:
+if "FAULTY" in os.environ and "tokenloom_server.main" in sys.orig_argv:
     from tokenloom_server.runner import StepRunner
 
     start = StepRunner.start
@@ -20,6 +20,11 @@ if "tokenloom_server.main" in sys.orig_argv:
         return start(self, step)
 
     StepRunner.start = faulty
+
+if "UNTIMED" in os.environ and "tokenloom_router.main" in sys.orig_argv:
+    from tokenloom_router.scheduler.speculation.step_times import StepTimes
+
+    StepTimes.add = lambda *_: None
 
 if "tokenloom_server.probe" in sys.orig_argv:
     import json

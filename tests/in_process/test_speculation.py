@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +13,7 @@ import checkpoints
 from comparing import PROMPT, alone, assert_same, in_a_crowd
 from embedded import Embedded, serving
 from families import OPTIONS
-from servers import Server, request, stream_bits
+from servers import UNTIMED, Server, request, stream_bits
 from simulation import Simulation
 from tokenloom.v1 import generation_pb2 as pb
 from tokenloom_cli.loading import model
@@ -80,7 +81,7 @@ def drafts(tmp_path_factory):
 def test_no_bit_changes(draft, flags, tiny_folder, drafts, undisturbed):
     if draft:
         flags = [*flags, "--draft-model", drafts[draft]]
-    with (Server if draft == "near" else serving)(tiny_folder, *flags) as server:
+    with (partial(Server, env=UNTIMED) if draft == "near" else serving)(tiny_folder, *flags) as server:
         assert_same(alone(server), undisturbed[0])
         found = streams(server)
         assert [bits for bits, _ in found] == [bits for bits, _ in undisturbed[1]]

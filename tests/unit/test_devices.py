@@ -1,7 +1,6 @@
 """Choosing a device and sizing for it, with a torch that is told of devices which are not there."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +9,7 @@ from test_sizing import GB, MODEL
 import checkpoints
 from families import OPTIONS
 from operations import transformer
-from servers import Server, extended
+from servers import FEIGNING, Server, extended
 from tokenloom_cli.loading import model
 from tokenloom_cli.serve import devices, sizing
 from tokenloom_cli.serve.devices import Card
@@ -33,10 +32,7 @@ def choose(cards, kind=Device.cuda, **flags):
 
 
 def pretending(*cards):
-    return {
-        "PYTHONPATH": str(Path(__file__).parents[1] / "faults"),
-        "CARDS": json.dumps([vars(one) for one in cards]),
-    }
+    return FEIGNING | {"CARDS": json.dumps([vars(one) for one in cards])}
 
 
 def test_auto_takes_cuda_when_there_is_a_driver_and_a_device(monkeypatch):
