@@ -18,7 +18,7 @@ from tokenloom_server.config import Down, Network, RankReady, ShardConfig, Up
 if TYPE_CHECKING:
     from tokenloom_server.shard import Shard
 
-# The router may see a dying rank's socket close before its pipe does, and only the pipe tells why.
+# The router and the other ranks may see a dying rank's socket close before its pipe does, and only the pipe tells why.
 _DYING_SECONDS = 0.25
 _CHECK_SECONDS = 0.25
 _FIRST_LOG_SLOT = 3  # After the launcher's, the router's and the fork server's.
@@ -92,19 +92,21 @@ class Ranks:
                 self._launcher.send(Up([one.address for one in ready], self._token, min(one.blocks for one in ready)))
 
     def _hear(self) -> Down | None:
-        failures = []
-        for rank in (rank for rank in self._ranks if rank.pipe.poll()):
-            try:
-                message = rank.pipe.recv()
-            except (EOFError, OSError):
-                failures.append(Down(ending(rank.name, rank.reap()), killed=rank.status == -signal.SIGKILL))
-                continue
-            if isinstance(message, FatalError):
-                failures.append(Down(str(message), isinstance(message, OutOfMemoryError)))
-            else:
-                rank.ready = message
-        # When one rank dies, the others' complaints are only the effect.
-        return max(failures, key=lambda down: (down.out_of_memory, down.killed), default=None)
+        """When one rank dies, the others' complaints are only the effect, though they may come first."""
+        deaths, complaints, pipes = list[Down](), list[Down](), {rank.pipe: rank for rank in self._ranks}
+        while heard := wait(list(pipes), _DYING_SECONDS if complaints and pipes and not deaths else 0):
+            for rank in [rank for pipe, rank in pipes.items() if pipe in heard]:
+                try:
+                    message = rank.pipe.recv()
+                except (EOFError, OSError):
+                    deaths.append(Down(ending(rank.name, rank.reap()), killed=rank.status == -signal.SIGKILL))
+                else:
+                    if not isinstance(message, FatalError):
+                        rank.ready = message
+                        continue
+                    complaints.append(Down(str(message), isinstance(message, OutOfMemoryError)))
+                del pipes[rank.pipe]
+        return max(deaths + complaints, key=lambda down: (down.out_of_memory, down.killed), default=None)
 
     def _stopped(self) -> Down | None:
         """Until they are all up, the router cannot ping them."""

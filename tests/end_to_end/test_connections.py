@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import select
 import ssl
+import time
 
 import grpc
 import httpx2
@@ -123,7 +124,19 @@ def test_a_grpc_caller_that_waits_answers_the_pings_and_is_kept(monkeypatch):
     with_ports(scenario)
 
 
-def test_a_reply_that_is_never_read_times_out(impatient, caplog):
+def test_an_idle_connection_is_kept_for_longer_than_httpx_would_reuse_it(few):
+    def scenario(bound):
+        with silent_connections(bound.http_address, 1, PROBE) as (peer,):
+            time.sleep(httpx2.Limits().keepalive_expiry + 1)
+            assert not is_closed(peer)
+
+    with_ports(scenario)
+
+
+def test_a_reply_that_is_never_read_times_out(monkeypatch, caplog):
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.3)
+    monkeypatch.setattr(connections, "SILENCE_SECONDS", 10 * PATIENCE)
+
     def scenario(bound):
         def held():
             own = psutil.Process().net_connections()

@@ -36,9 +36,10 @@ def test_unloading_returns_the_memory_and_loading_gives_the_same_bits():
     def resident():
         return sum(child.memory_info().rss for child in server.children if is_alive(child))
 
-    with Server(SMOL, "--admin-key", ADMIN_KEY, "--graceful-termination-timeout", 3) as server:
+    with Server(SMOL, "--admin-key", ADMIN_KEY, "--graceful-termination-timeout", 6) as server:
         before, loaded = server.generate("a", **FIELDS), resident()
-        short, endless = server.stream("a", **FIELDS), server.stream("a", ignore_eos=True)
+        endless = server.stream("a", ignore_eos=True, temperature=1, seed=1)
+        short = server.stream("a", **FIELDS | {"max_new_tokens": 16})
         messages = [next(short), next(endless)][:1]
         for _ in range(2):
             server.admin("UnloadModel")

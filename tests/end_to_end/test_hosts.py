@@ -62,7 +62,7 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
             assert "its --cluster-secret is another" in stranger.failure()
             assert "its --dtype is float32, and this host's is float16" in unlike.failure()
 
-        eventually(lambda: len(server.logs("Refused the host")) == 2)
+        eventually(lambda: len({log["message"].split("told it")[1] for log in server.logs("Refused the host")}) == 2)
 
         stream = server.stream("a", model="lora", **FIELDS)
         first, restarts = next(stream), server.restarts
@@ -70,6 +70,7 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
         eventually(lambda: server.restarts > restarts)
         second = stack.enter_context(follower(model, port))
         assert stream_bits([first, *stream]) == calm
+        second.log("Joined host 0")
 
         for one in second, server:
             one.process.terminate()

@@ -69,9 +69,10 @@ def test_embeddings_keep_their_bits_through_kills_on_a_shard_for_each_numa_node(
         ThreadPoolExecutor() as pool,
     ):
         call = pool.submit(server.embed, texts)
-        for left in 1400, 1000:
+        for kills, left in enumerate([1400, 1000], 1):
             eventually(lambda: 0 < server.metrics()["tgi_queue_size"] < left)  # noqa: B023
             server.ranks[left % 3 % 2].kill()
+            eventually(lambda: len(server.logs("The shards are back")) == kills)  # noqa: B023
         assert (call.result().tobytes(), server.restarts) == (calm.tobytes(), 2)
         for rank, cpu in zip(server.ranks, cpus, strict=True):
             assert {one for thread in rank.threads() for one in os.sched_getaffinity(thread.id)} == {cpu}
@@ -210,7 +211,7 @@ def test_shards_that_crash_on_every_step_end_the_server_without_blaming_everyone
     with Server(tiny_folder, "--max-restarts", 2, env=FAULTY) as server:
         calls = [server.stub.Generate.future(request([POISON]), timeout=PATIENCE)]
         assert calls[0].code() == grpc.StatusCode.INTERNAL
-        calls = [server.stub.Generate.future(request([POISON]), timeout=PATIENCE) for _ in range(4)]
+        calls = [server.stub.Generate.future(request([POISON], n=2), timeout=PATIENCE) for _ in range(4)]
         assert {call.code() for call in calls} == {grpc.StatusCode.UNAVAILABLE}
         assert "gave up after 2 restarts" in server.failure()
 

@@ -15,7 +15,7 @@ from tokenloom import AsyncClient
 from tokenloom.v1 import generation_pb2_grpc as pb_grpc
 
 
-async def abandon(router, stub, way, prompt, leave):
+async def abandon(router, stub, way, prompt, leave, deadline=0.2):
     """Start an endless request, and leave it in one of the ways that callers do."""
     text, address = "A" * len(prompt), router.listeners.bound.grpc_address
     if way.startswith("/"):
@@ -47,7 +47,7 @@ async def abandon(router, stub, way, prompt, leave):
             await leave()
     elif way == "deadline":
         # A tenant of its own, since behind a long queue it would be refused.
-        call = stub.Generate(request(prompt), timeout=0.2, metadata=[("x-tenant-id", uuid.uuid4().hex)])
+        call = stub.Generate(request(prompt), timeout=deadline, metadata=[("x-tenant-id", uuid.uuid4().hex)])
         await leave()
         assert await call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
     else:
@@ -85,7 +85,7 @@ def test_work_stops_within_two_steps():
                 await until(lambda: router.steps > 0)
                 router.unpaused.clear()
 
-            await abandon(router, router.stub(), way, [1], leave)
+            await abandon(router, router.stub(), way, [1], leave, deadline=3)
             await until(lambda: router.scheduler.pool.held == 0)
             before = router.steps
             router.unpaused.set()

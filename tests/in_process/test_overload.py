@@ -101,7 +101,10 @@ def test_missed_deadlines_set_a_ceiling_that_rises_again():
     assert highest() == 85
 
 
-def test_calls_that_keep_missing_their_deadlines_are_refused_until_their_tenant_is_idle():
+def test_calls_that_keep_missing_their_deadlines_are_refused_until_their_tenant_is_idle(monkeypatch):
+    # The server's clock starts when the call arrives, which on a busy machine is well after the caller's.
+    monkeypatch.setattr("tokenloom_router.admission.deadlines._MISSED", 0.5)
+
     async def scenario():
         async with running() as router:
             stub, endless = router.stub(), request([1])

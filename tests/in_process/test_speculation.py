@@ -93,9 +93,9 @@ def test_no_bit_changes(draft, flags, tiny_folder, drafts, undisturbed):
         if draft == "near":
             fields = {"max_new_tokens": 250, "ignore_eos": True, **REPEATING}
             calm = stream_bits(server.stream("a", **fields))
-            stream = server.stream("a", **fields)
+            rank, stream = server.ranks[-1], server.stream("a", **fields)
             first = next(stream)
-            server.ranks[-1].kill()
+            rank.kill()
             assert stream_bits([first, *stream]) == calm
             assert server.metrics()["tokenloom_shard_restarts_total"] == 1
 
@@ -117,7 +117,13 @@ def test_by_default_a_real_model_copies_in_few_steps(smol):
 @pytest.mark.parametrize(("family", "streams"), [("llama", 70), ("qwen3_next", 1)])
 def test_tokens_that_a_grammar_forces_take_no_steps_even_on_a_busy_server(family, streams, tmp_path, monkeypatch):
     """No part of a key comes twice, so n-grams cannot tell it."""
-    for budget in "scheduler.speculation.drafter._FORCING_SECONDS", "requests.grammars.matcher._QUICK_SECONDS":
+    for budget in (
+        "scheduler.speculation.drafter._FORCING_SECONDS",
+        "requests.grammars.matcher._QUICK_SECONDS",
+        "requests.grammars.matcher.SLOW_SECONDS",
+        "requests.grammars.compiler.SLOW_SECONDS",
+        "runtime.masks.BUDGET_SECONDS",
+    ):
         monkeypatch.setattr(f"tokenloom_router.{budget}", math.inf)  # Or the steps would depend on the machine's load.
     keys = "qwertyuiopasdfghjklzxcvbnm", "MNBVCXZLKJHGFDSAPOIUYTREWQ"
     schema = {"properties": {key: {"type": "boolean"} for key in keys}, "required": keys, "type": "object"}

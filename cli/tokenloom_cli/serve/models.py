@@ -64,7 +64,10 @@ class Models:
         return [link for model in (self._served, self._other) if model for link in model.shards.links]
 
     def obey(self, order: wire.Order) -> None:
-        if order.HasField("prepare"):
+        if order.HasField("prepare") and self._pending and self._pending.start:
+            busy = wire.Prepared(id=order.prepare.id, failure="the served weights are still being read; try again")
+            self._send(wire.Report(prepared=busy))
+        elif order.HasField("prepare"):
             self._read(order, order.prepare.weights)
         elif order.settle:
             if self._served.matches(order.weights):  # Or else the next start says what to keep.

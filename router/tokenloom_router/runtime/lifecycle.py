@@ -230,9 +230,8 @@ class Lifecycle:
         self._listeners.gate.close(reason)
         if self._version:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self._service.admission.empty.wait(), self._settings.graceful_termination_timeout
-                )
+                async with asyncio.timeout(self._settings.graceful_termination_timeout):
+                    await self._service.admission.empty.wait()
         self.abort(reason)
 
     async def _announce(self) -> None:

@@ -96,6 +96,8 @@ class HttpServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, listener: socket.socket, limit: int, tls: Tls | None = None) -> None:
         """`limit` is the most connections that it holds."""
         super().__init__(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
+        # uvicorn's 5 s are also what httpx waits, and so OpenAI's SDK. Their requests would race with the close.
+        self.config.timeout_keep_alive = connections.SILENCE_SECONDS
         self.config.load()
         self.address = ports.address_of(listener)
         self.acceptor = Acceptor(listener, limit, tls, lambda connection: _Protocol(self, connection))

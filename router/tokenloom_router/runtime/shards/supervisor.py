@@ -77,7 +77,8 @@ class ShardSupervisor:
         shards, self._shards, self.up = self._shards, None, False
         await self._on_change()
         try:
-            await asyncio.wait_for(self._hosts.stop(unload), _ANSWER_SECONDS)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await self._hosts.stop(unload)
         except TimeoutError:
             raise FatalError(f"the shards did not end within {_ANSWER_SECONDS} s of being killed") from None
         finally:
@@ -115,7 +116,7 @@ class ShardSupervisor:
             order.store_port, order.limits = _unused_port(), json.dumps(asdict(limits)).encode()
         try:
             # On one host, the first order also waits for the model's download, which has no limit.
-            # `wait_for` would run it in a later turn of the loop, by when a host may have left again.
+            # The loop must take no turn between `gather` and the order, or a host could leave unnoticed.
             async with asyncio.timeout(settings.startup_timeout + _ANSWER_SECONDS if limits else None):
                 ranks = await self._hosts.start(order)
         except TimeoutError:

@@ -1,16 +1,23 @@
-"""A host that leaves while the shards first start, at each moment that the event loop can tell apart."""
+"""Hosts and ranks that are lost at an awkward moment."""
 
 import asyncio
+import signal
+import threading
 from contextlib import asynccontextmanager
+from multiprocessing.connection import Pipe
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from embedded import plan_of, settings_of
+from servers import PATIENCE
+from tokenloom_cli.serve.models import Models
 from tokenloom_common.errors import FatalError
 from tokenloom_common.wire import host_pb2 as wire
 from tokenloom_router.runtime.shards import supervisor
 from tokenloom_router.runtime.shards.hosts import Hosts
+from tokenloom_server import ranks
 
 CLUSTER = "--num-hosts", 2, "--num-shard", 2, "--master-addr", "127.0.0.1", "--cluster-secret", "known to both hosts"
 
@@ -53,7 +60,7 @@ def starting(tiny_folder, monkeypatch):
         first, task = Launcher(hosts, 0), asyncio.create_task(shards.first_start(limits))
         await turns(20)
         yield hosts, first
-        await asyncio.wait_for(task, 30)
+        await asyncio.wait_for(task, PATIENCE)
         assert shards.up
 
     return start
@@ -61,7 +68,7 @@ def starting(tiny_folder, monkeypatch):
 
 @pytest.mark.parametrize("stays", range(6))
 @pytest.mark.parametrize("away", [0, 20])
-def test_it_is_waited_for(stays, away, starting):
+def test_a_host_that_leaves_in_any_turn_of_the_first_start_is_waited_for(stays, away, starting):
     async def run():
         async with starting() as (hosts, first):
             lost = Launcher(hosts, 1, hangs=True)
@@ -94,3 +101,44 @@ def test_a_load_that_fails_is_not_tried_again(starting):
 
     with pytest.raises(FatalError, match=r"^a file is damaged$"):
         asyncio.run(run())
+
+
+@pytest.mark.parametrize("delay", range(6))
+def test_a_stop_that_is_cancelled_as_it_ends_is_cancelled(delay):
+    """Or the task that restarts the shards would go on, and an update would wait for it for ever."""
+
+    async def run():
+        hosts = Hosts(1)
+        shards = supervisor.ShardSupervisor(settings_of(), hosts, mock.AsyncMock())
+        Launcher(hosts, 0)
+        await hosts.start(wire.Order())
+        stopping = asyncio.create_task(shards.stop())
+        await turns(delay)
+        taken = stopping.cancel()
+        await asyncio.wait([stopping])
+        assert stopping.cancelled() == taken
+
+    asyncio.run(run())
+
+
+def test_an_update_leaves_a_returning_host_to_read_the_served_weights(tiny_folder, tmp_path):
+    sent = []
+    models = Models(plan_of(tiny_folder), mock.Mock(), mock.Mock(), sent.append, None)
+    models._served.fingerprint = "the first"
+    models.obey(wire.Order(start=7, weights={"source": str(tmp_path), "fingerprint": "the second"}))
+    models.obey(wire.Order(prepare={"id": 8, "weights": {"source": str(tiny_folder)}}))
+    models.obey(wire.Order())
+    assert [(one.prepared.id, one.start, one.down) for one in sent] == [(8, 0, False), (0, 7, True)]
+    assert "still being read" in sent[0].prepared.failure
+
+
+@pytest.mark.parametrize("death", [signal.SIGKILL, signal.SIGSEGV])
+def test_a_ranks_death_is_the_cause_even_if_another_complains_first(death, monkeypatch):
+    monkeypatch.setattr(ranks, "_DYING_SECONDS", PATIENCE)
+    (orders, _launcher), (first, survivor), (second, dying) = Pipe(), Pipe(), Pipe()
+    watched = ranks.Ranks(mock.Mock(), None, SimpleNamespace(connection=orders), {})
+    watched._ranks = [ranks._Rank("shard 0", 0, first, True), ranks._Rank("shard 1", 0, second, True, -death)]
+    survivor.send(FatalError("a step failed on shard 0"))
+    threading.Timer(0.1, dying.close).start()
+    down = watched.watch()
+    assert (f"shard 1 was ended by {death.name}" in down.failure, down.killed) == (True, death == signal.SIGKILL)
