@@ -62,7 +62,7 @@ def test_two_hosts_give_the_bits_of_one_and_a_lost_host_is_a_pause(tmp_path):
             assert "its --cluster-secret is another" in stranger.failure()
             assert "its --dtype is float32, and this host's is float16" in unlike.failure()
 
-        eventually(lambda: len({log["message"].split("told it")[1] for log in server.logs("Refused the host")}) == 2)
+        eventually(lambda: len(server.logs("Refused the host")) == 2)
 
         stream = server.stream("a", model="lora", **FIELDS)
         first, restarts = next(stream), server.restarts

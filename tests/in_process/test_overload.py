@@ -101,16 +101,14 @@ def test_missed_deadlines_set_a_ceiling_that_rises_again():
     assert highest() == 85
 
 
-def test_calls_that_keep_missing_their_deadlines_are_refused_until_their_tenant_is_idle(monkeypatch):
-    # The server's clock starts when the call arrives, which on a busy machine is well after the caller's.
-    monkeypatch.setattr("tokenloom_router.admission.deadlines._MISSED", 0.5)
-
+def test_calls_that_keep_missing_their_deadlines_are_refused_until_their_tenant_is_idle():
     async def scenario():
         async with running() as router:
             stub, endless = router.stub(), request([1])
             held = stub.Generate(request([1], n=40))
             await until(lambda: router.scheduler.running == 40)
-            assert await stub.Generate(endless, timeout=2).code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            # A long one, since it counts as missed only if the call's way to the server takes under 3% of it.
+            assert await stub.Generate(endless, timeout=8).code() == grpc.StatusCode.DEADLINE_EXCEEDED
             await until(lambda: router.scheduler.running == 40)
             assert "missing their deadlines" in await stub.Generate(endless, timeout=2).details()
             assert await stub.Generate(request([1], max_new_tokens=1))
