@@ -93,19 +93,24 @@ class Ranks:
 
     def _hear(self) -> Down | None:
         """When one rank dies, the others' complaints are only the effect, though they may come first."""
-        deaths, complaints, pipes = list[Down](), list[Down](), {rank.pipe: rank for rank in self._ranks}
-        while heard := wait(list(pipes), _DYING_SECONDS if complaints and pipes and not deaths else 0):
-            for rank in [rank for pipe, rank in pipes.items() if pipe in heard]:
-                try:
-                    message = rank.pipe.recv()
-                except (EOFError, OSError):
-                    deaths.append(Down(ending(rank.name, rank.reap()), killed=rank.status == -signal.SIGKILL))
-                else:
-                    if not isinstance(message, FatalError):
-                        rank.ready = message
-                        continue
-                    complaints.append(Down(str(message), isinstance(message, OutOfMemoryError)))
-                del pipes[rank.pipe]
+        deaths: list[Down] = []
+        complaints: list[Down] = []
+        unfailed = list(self._ranks)
+        while unfailed:
+            heard = wait([rank.pipe for rank in unfailed], _DYING_SECONDS if complaints and not deaths else 0)
+            if not (rank := next((rank for rank in unfailed if rank.pipe in heard), None)):
+                break
+            try:
+                message = rank.pipe.recv()
+            except (EOFError, OSError):
+                deaths.append(Down(ending(rank.name, rank.reap()), killed=rank.status == -signal.SIGKILL))
+                unfailed.remove(rank)
+                continue
+            if isinstance(message, FatalError):
+                complaints.append(Down(str(message), isinstance(message, OutOfMemoryError)))
+                unfailed.remove(rank)
+            else:
+                rank.ready = message
         return max(deaths + complaints, key=lambda down: (down.out_of_memory, down.killed), default=None)
 
     def _stopped(self) -> Down | None:

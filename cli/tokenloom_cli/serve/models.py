@@ -64,11 +64,8 @@ class Models:
         return [link for model in (self._served, self._other) if model for link in model.shards.links]
 
     def obey(self, order: wire.Order) -> None:
-        if order.HasField("prepare") and self._pending and self._pending.start:
-            busy = wire.Prepared(id=order.prepare.id, failure="the served weights are still being read; try again")
-            self._send(wire.Report(prepared=busy))
-        elif order.HasField("prepare"):
-            self._read(order, order.prepare.weights)
+        if order.HasField("prepare"):
+            self._prepare(order)
         elif order.settle:
             if self._served.matches(order.weights):  # Or else the next start says what to keep.
                 self._drop_other()
@@ -93,6 +90,13 @@ class Models:
     def end(self) -> None:
         self._served.shards.end()
         self._drop_other()
+
+    def _prepare(self, order: wire.Order) -> None:
+        if self._pending and self._pending.start:  # Reading another model would leave that order unanswered.
+            busy = wire.Prepared(id=order.prepare.id, failure="the served weights are still being read; try again")
+            self._send(wire.Report(prepared=busy))
+        else:
+            self._read(order, order.prepare.weights)
 
     def _start_or_stop(self, order: wire.Order) -> None:
         if not self._served.matches(order.weights):

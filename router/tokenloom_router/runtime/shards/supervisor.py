@@ -101,9 +101,9 @@ class ShardSupervisor:
 
     async def _start(self, limits: Limits | None) -> None:
         settings, order = self._settings, wire.Order(weights=self.weights)
-        if settings.cluster and self._hosts.absent:
-            logger.info(f"Waiting for {self._absent} to join on port {settings.cluster.port}")
         if self._hosts.absent:
+            if settings.cluster:
+                logger.info(f"Waiting for {self._absent} to join on port {settings.cluster.port}")
             await self._on_change()
         try:
             async with asyncio.timeout(settings.startup_timeout):
